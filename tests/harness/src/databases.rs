@@ -1,0 +1,160 @@
+//! Redis and PostgreSQL.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering},
+};
+
+use crate::{
+    background::blocking,
+    script::{Script, Shared},
+};
+
+/// An empty Redis database.
+#[derive(Debug)]
+pub struct Redis {
+    server: Server,
+    database: u32,
+}
+
+impl Redis {
+    /// A database of its own on the server that all tests share.
+    pub async fn shared() -> Self {
+        static SERVER: Shared = Shared::new();
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let server = Server::shared(&SERVER, "redis").await;
+        Self {
+            server,
+            database: COUNT.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+
+    /// A server of its own, which may be stopped and ends on drop.
+    pub async fn private() -> Self {
+        Self {
+            server: Server::private("redis").await,
+            database: 0,
+        }
+    }
+
+    /// `redis://127.0.0.1:<port>/<database>`.
+    pub fn url(&self) -> String {
+        format!("{}/{}", self.server.url("REDIS_URL"), self.database)
+    }
+
+    /// Runs one command through `redis-cli` and returns its output, trimmed.
+    pub async fn cli(&self, command: &[&str]) -> String {
+        self.server
+            .ctl(&[&["-n", &self.database.to_string()], command].concat())
+            .await
+    }
+
+    /// Shuts a private server down cleanly.
+    pub async fn stop(&self) {
+        self.server.disturb("stop").await;
+    }
+
+    /// Starts a private server again, on the same data and port.
+    pub async fn start(&self) {
+        self.server.disturb("start").await;
+    }
+}
+
+/// An empty PostgreSQL database.
+#[derive(Debug)]
+pub struct Postgres {
+    server: Server,
+    database: String,
+}
+
+impl Postgres {
+    /// A database of its own on the server that all tests share.
+    pub async fn shared() -> Self {
+        static SERVER: Shared = Shared::new();
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let server = Server::shared(&SERVER, "postgres").await;
+        let database = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        server
+            .ctl(&["--command", &format!("CREATE DATABASE {database}")])
+            .await;
+        Self { server, database }
+    }
+
+    /// A server of its own, which may be stopped and ends on drop.
+    pub async fn private() -> Self {
+        Self {
+            server: Server::private("postgres").await,
+            database: "postgres".to_owned(),
+        }
+    }
+
+    /// `postgres://postgres:postgres@127.0.0.1:<port>/<database>`.
+    pub fn url(&self) -> String {
+        let (server, _) = self
+            .server
+            .url("DATABASE_URL")
+            .rsplit_once('/')
+            .expect("a database");
+        format!("{server}/{}", self.database)
+    }
+
+    /// Runs SQL through `psql` and returns a line for each row, with `|` between columns.
+    pub async fn sql(&self, sql: &str) -> String {
+        let plain = ["--quiet", "--no-align", "--tuples-only"];
+        self.server
+            .ctl(&[&plain[..], &["--dbname", &self.database, "--command", sql]].concat())
+            .await
+    }
+
+    /// Shuts a private server down cleanly, ending its sessions.
+    pub async fn stop(&self) {
+        self.server.disturb("stop").await;
+    }
+
+    /// Starts a private server again, on the same data and port.
+    pub async fn start(&self) {
+        self.server.disturb("start").await;
+    }
+}
+
+#[derive(Debug)]
+struct Server {
+    script: Arc<Script>,
+    shared: bool,
+}
+
+impl Server {
+    async fn shared(slot: &'static Shared, service: &'static str) -> Self {
+        Self {
+            script: slot.get(|| Script::launch(service, &[])).await,
+            shared: true,
+        }
+    }
+
+    async fn private(service: &'static str) -> Self {
+        Self {
+            script: blocking(|| Script::launch(service, &[])).await,
+            shared: false,
+        }
+    }
+
+    fn url(&self, name: &str) -> &str {
+        self.script.announced(name).expect("an announced URL")
+    }
+
+    async fn ctl(&self, arguments: &[&str]) -> String {
+        self.script
+            .command(&[&["ctl", "0"], arguments].concat())
+            .await
+            .trim()
+            .to_owned()
+    }
+
+    async fn disturb(&self, command: &str) {
+        assert!(
+            !self.shared,
+            "other tests use this server; disturb a `private()` one instead"
+        );
+        self.script.command(&[command, "0"]).await;
+    }
+}
