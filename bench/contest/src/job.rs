@@ -1,0 +1,112 @@
+//! The line that a contestant reads, and the line that it writes.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// What a contestant has to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Work {
+    /// Empty the queues with a listener that does nothing.
+    #[default]
+    Drain,
+    /// Send persistent messages to the queue, with `concurrency` of them unconfirmed at a time.
+    Send,
+    /// Serve the queue with an echo, and call it from `concurrency` callers.
+    Request,
+    /// Drain with `concurrency` calls in flight, in order for each key; a call takes `wait_ms`.
+    Keyed,
+    /// Drain, retrying after `wait_ms` the one message in a hundred that fails once.
+    Retry,
+    /// Listen to a queue that the runner feeds slowly with messages that say when they were sent.
+    Latency,
+}
+
+/// One run of one contestant, written as a URL query so that any language reads it easily.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    pub url: String,
+    pub work: Work,
+    /// Which of its configurations the contestant uses; only the contestant interprets it.
+    pub variant: String,
+    /// How many messages, over all queues.
+    pub count: u64,
+    /// The name of the first queue. The runner declares all of them.
+    pub queue: String,
+    pub queues: u64,
+    pub body_size: usize,
+    /// Whether a body is a [`payload::Order`](crate::payload::Order) in JSON.
+    pub json: bool,
+    /// Whether messages carry an id, a timestamp, a content type and headers.
+    pub properties: bool,
+    /// For contestants that have no default of their own worth measuring.
+    pub prefetch: u16,
+    pub concurrency: usize,
+    pub wait_ms: u64,
+}
+
+impl Default for Job {
+    fn default() -> Self {
+        Self {
+            url: String::new(),
+            work: Work::Drain,
+            variant: String::new(),
+            count: 0,
+            queue: "bench".into(),
+            queues: 1,
+            body_size: 256,
+            json: false,
+            properties: false,
+            prefetch: 250,
+            concurrency: 1,
+            wait_ms: 0,
+        }
+    }
+}
+
+impl Job {
+    /// The queues in order. Message `n` belongs to queue `n % queues`.
+    pub fn queue_names(&self) -> Vec<String> {
+        let others = (1..self.queues).map(|index| format!("{}-{index}", self.queue));
+        std::iter::once(self.queue.clone()).chain(others).collect()
+    }
+
+    pub fn wait(&self) -> Duration {
+        Duration::from_millis(self.wait_ms)
+    }
+
+    /// The error for a variant or a kind of work that the contestant does not have.
+    pub fn unsupported(&self) -> anyhow::Error {
+        anyhow::anyhow!("no variant {:?} for {:?}", self.variant, self.work)
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_urlencoded::to_string(self).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl FromStr for Job {
+    type Err = serde_urlencoded::de::Error;
+
+    fn from_str(line: &str) -> Result<Self, Self::Err> {
+        serde_urlencoded::from_str(line)
+    }
+}
+
+/// What a contestant measured from its first message to its last, written as JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// Counted until the contestant has stopped, so that duplicates show.
+    pub handled: u64,
+    pub wall_ns: u64,
+    /// User and system time of all threads.
+    pub cpu_ns: u64,
+    /// For [`Work::Latency`], one for each message, in order of arrival.
+    pub latencies_us: Vec<u64>,
+}

@@ -1,0 +1,57 @@
+package bench;
+
+import org.springframework.amqp.core.BatchMessageListener;
+import org.springframework.amqp.rabbit.config.RetryInterceptorBuilder;
+import org.springframework.amqp.rabbit.connection.ConnectionFactory;
+import org.springframework.amqp.rabbit.listener.AbstractMessageListenerContainer;
+import org.springframework.amqp.rabbit.listener.DirectMessageListenerContainer;
+import org.springframework.amqp.rabbit.listener.SimpleMessageListenerContainer;
+
+/** The listener containers, at their defaults and tuned to ack in groups. */
+final class Listening {
+    /** Divides the prefetch and every count, so that no last group waits for a timeout. */
+    private static final int GROUP = 50;
+
+    static void run(Job job, Meter meter) {
+        var factory = job.connectionFactory();
+        var container = container(job, meter, factory);
+        if (job.work().equals("retry")) {
+            long waitMs = Math.max(1, job.waitMs());
+            container.setAdviceChain(
+                    RetryInterceptorBuilder.stateless().maxRetries(1).backOffOptions(waitMs, 1, waitMs).build());
+        }
+        container.setQueueNames(job.queue());
+        container.afterPropertiesSet();
+        container.start();
+        meter.awaitFinished();
+        container.destroy();
+        factory.destroy();
+    }
+
+    private static AbstractMessageListenerContainer container(Job job, Meter meter, ConnectionFactory factory) {
+        switch (job.variant()) {
+            case "default" -> {
+                var container = new SimpleMessageListenerContainer(factory);
+                container.setMessageListener(message -> meter.handle(message.getBody()));
+                return container;
+            }
+            case "batch" -> {
+                var container = new SimpleMessageListenerContainer(factory);
+                container.setPrefetchCount(job.prefetch());
+                container.setBatchSize(GROUP);
+                container.setConsumerBatchEnabled(true);
+                container.setMessageListener((BatchMessageListener) batch ->
+                        batch.forEach(message -> meter.handle(message.getBody())));
+                return container;
+            }
+            case "direct" -> {
+                var container = new DirectMessageListenerContainer(factory);
+                container.setPrefetchCount(job.prefetch());
+                container.setMessagesPerAck(GROUP);
+                container.setMessageListener(message -> meter.handle(message.getBody()));
+                return container;
+            }
+            default -> throw job.unsupported();
+        }
+    }
+}

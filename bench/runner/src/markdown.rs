@@ -1,0 +1,55 @@
+//! A scenario's results as a Markdown table.
+
+use crate::results::{CPU, MEMORY, Metric, Outcome, P50, P99, RATE, Row, figure};
+
+pub const LEGEND: &str = "Each figure is a median ± half the range. A ratio is the first row's median divided by this row's.\n";
+
+pub fn table(outcome: &Outcome) -> String {
+    let metrics: &[Metric] = if outcome.has_latency() {
+        &[P50, P99, CPU, MEMORY]
+    } else {
+        &[RATE, CPU, MEMORY]
+    };
+    let mut headings = vec!["contestant".to_owned()];
+    headings.extend(
+        metrics
+            .iter()
+            .flat_map(|metric| [metric.heading.into(), "ratio".into()]),
+    );
+    headings.extend(
+        outcome
+            .ideal_rate
+            .map(|ideal| format!("of the ideal {}", figure(ideal))),
+    );
+
+    let mut text = format!("### `{}`: {}\n\n", outcome.scenario, outcome.title);
+    text += &format!(
+        "| {} |\n|---|{}\n",
+        headings.join(" | "),
+        "--:|".repeat(headings.len() - 1)
+    );
+    for row in &outcome.rows {
+        text += &format!("| {} |\n", cells(outcome, row, metrics).join(" | "));
+    }
+    for row in &outcome.rows {
+        if let Some(failure) = &row.failure {
+            text += &format!("\n**{} failed:** {failure}\n", row.contestant);
+        }
+    }
+    text
+}
+
+fn cells(outcome: &Outcome, row: &Row, metrics: &[Metric]) -> Vec<String> {
+    let mut cells = vec![row.contestant.clone()];
+    for &metric in metrics {
+        let (own, first) = (row.summary(metric), outcome.rows[0].summary(metric));
+        let value = own.map(|own| format!("{} ±{:.0}%", figure(own.median), own.spread() * 100.0));
+        let ratio = own
+            .zip(first)
+            .map(|(own, first)| format!("{:.2}", first.median / own.median));
+        cells.extend([value.unwrap_or("failed".into()), ratio.unwrap_or_default()]);
+    }
+    let rate = row.summary(RATE).zip(outcome.ideal_rate);
+    cells.extend(rate.map(|(rate, ideal)| format!("{:.0}%", rate.median / ideal * 100.0)));
+    cells
+}
