@@ -68,8 +68,7 @@ impl Rabbit {
         }
     }
 
-    /// Replaces a user's permissions. An open channel remembers what it was allowed until the
-    /// broker's next channel tick, half a second later.
+    /// Replaces a user's permissions. An open channel may go on doing what it has already done.
     pub async fn set_permissions(&self, name: &str, permissions: Permissions<'_>) {
         let Permissions {
             configure,
