@@ -111,11 +111,7 @@ impl Meter {
         let section = self.first.get().zip(self.last.get());
         let (first, last) = section.with_context(|| format!("stopped after {handled} messages"))?;
         let notes = std::mem::take(&mut *self.notes());
-        ensure!(
-            notes.out_of_order == 0,
-            "{} calls broke key order",
-            notes.out_of_order
-        );
+        ensure!(notes.out_of_order == 0, "{} calls broke key order", notes.out_of_order);
         Ok(Report {
             handled,
             wall_ns: last.0.duration_since(first.0).as_nanos().try_into()?,
@@ -125,9 +121,7 @@ impl Meter {
     }
 
     fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes
-            .lock()
-            .expect("nothing panics while holding the notes")
+        self.notes.lock().expect("nothing panics while holding the notes")
     }
 }
 
@@ -136,21 +130,13 @@ mod tests {
     use super::*;
 
     fn meter(count: u64) -> Meter {
-        Meter::new(Job {
-            count,
-            json: true,
-            ..Job::default()
-        })
+        Meter::new(Job { count, json: true, ..Job::default() })
     }
 
     #[test]
     fn one_message_in_a_hundred_fails_once() {
         let meter = meter(300);
-        let fails = |stamp: &u64| {
-            meter
-                .handle_or_fail(&payload::body(&meter.job, *stamp))
-                .is_err()
-        };
+        let fails = |stamp: &u64| meter.handle_or_fail(&payload::body(&meter.job, *stamp)).is_err();
         let failed: Vec<u64> = (0..300).filter(fails).collect();
         assert_eq!(failed.len(), 3);
         assert!(meter.report().is_err());
@@ -160,9 +146,7 @@ mod tests {
 
     #[tokio::test]
     async fn swapping_two_messages_of_a_key_fails_the_run() {
-        let twin = (1..)
-            .find(|&n| payload::key_of(n) == payload::key_of(0))
-            .unwrap();
+        let twin = (1..).find(|&n| payload::key_of(n) == payload::key_of(0)).unwrap();
         for (stamps, in_order) in [([0, twin], true), ([twin, 0], false)] {
             let meter = meter(2);
             for stamp in stamps {

@@ -63,11 +63,7 @@ pub fn properties(job: &Job, stamp: u64) -> BasicProperties {
     headers.insert(KEY_HEADER.into(), AMQPValue::LongString(key.into()));
     headers.insert("tenant".into(), AMQPValue::LongString("north".into()));
     headers.insert("schema-version".into(), AMQPValue::LongInt(2));
-    let content_type = if job.json {
-        "application/json"
-    } else {
-        "text/plain"
-    };
+    let content_type = if job.json { "application/json" } else { "text/plain" };
     bare.with_message_id(format!("order-service-sends-{stamp:0STAMP_DIGITS$}").into())
         .with_timestamp(now_us() / 1_000_000)
         .with_content_type(content_type.into())
@@ -77,9 +73,7 @@ pub fn properties(job: &Job, stamp: u64) -> BasicProperties {
 
 pub(crate) fn stamp_of(body: &[u8]) -> u64 {
     let digits = &body.strip_prefix(JSON_OPENING).unwrap_or(body)[..STAMP_DIGITS];
-    let stamp = str::from_utf8(digits)
-        .ok()
-        .and_then(|text| text.parse().ok());
+    let stamp = str::from_utf8(digits).ok().and_then(|text| text.parse().ok());
     stamp.expect("a body starts with its stamp")
 }
 

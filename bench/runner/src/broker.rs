@@ -36,34 +36,18 @@ impl<'a> Queues<'a> {
         let channel = connection.create_channel().await?;
         channel.confirm_select(Default::default()).await?;
         let mut arguments = FieldTable::default();
-        arguments.insert(
-            "x-queue-type".into(),
-            AMQPValue::LongString(queue_type.into()),
-        );
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString(queue_type.into()));
         let names = job.queue_names();
         for name in &names {
-            let durable = QueueDeclareOptions {
-                durable: true,
-                ..Default::default()
-            };
-            channel
-                .queue_declare(name.as_str().into(), durable, arguments.clone())
-                .await?;
+            let durable = QueueDeclareOptions { durable: true, ..Default::default() };
+            channel.queue_declare(name.as_str().into(), durable, arguments.clone()).await?;
         }
-        Ok(Self {
-            job,
-            names,
-            connection,
-            channel,
-        })
+        Ok(Self { job, names, connection, channel })
     }
 
     pub async fn fill(&self) -> Result<()> {
         let send = |stamp| async move { confirmed(self.publish(stamp).await?).await };
-        stream::iter(0..self.job.count)
-            .map(Ok)
-            .try_for_each_concurrent(FILL_WINDOW, send)
-            .await
+        stream::iter(0..self.job.count).map(Ok).try_for_each_concurrent(FILL_WINDOW, send).await
     }
 
     /// Once the contestant listens, sends it messages at a steady pace, stamped with the time.
@@ -91,21 +75,15 @@ impl<'a> Queues<'a> {
 
     pub async fn delete(self) -> Result<()> {
         for name in self.names {
-            self.channel
-                .queue_delete(name.into(), Default::default())
-                .await?;
+            self.channel.queue_delete(name.into(), Default::default()).await?;
         }
         Ok(self.connection.close(200, "done".into()).await?)
     }
 
     async fn publish(&self, stamp: u64) -> Result<PublisherConfirm> {
-        let queue = self.names[(stamp % self.job.queues) as usize]
-            .as_str()
-            .into();
-        let (body, properties) = (
-            payload::body(self.job, stamp),
-            payload::properties(self.job, stamp),
-        );
+        let queue = self.names[(stamp % self.job.queues) as usize].as_str().into();
+        let (body, properties) =
+            (payload::body(self.job, stamp), payload::properties(self.job, stamp));
         Ok(self
             .channel
             .basic_publish("".into(), queue, Default::default(), &body, properties)
@@ -115,10 +93,7 @@ impl<'a> Queues<'a> {
     async fn counts(&self) -> Result<Counts> {
         let mut counts = Counts::default();
         for name in &self.names {
-            let passive = QueueDeclareOptions {
-                passive: true,
-                ..Default::default()
-            };
+            let passive = QueueDeclareOptions { passive: true, ..Default::default() };
             let queue = self
                 .channel
                 .queue_declare(name.as_str().into(), passive, Default::default())

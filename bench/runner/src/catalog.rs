@@ -17,20 +17,11 @@ const SPRING: Peer = spring("spring", &[]);
 const SPRING_SMALL: Peer = spring("spring-small-heap", &["-Xmx32m", "-XX:+UseSerialGC"]);
 
 const fn cargo(name: &'static str, package: &'static str) -> Peer {
-    Peer {
-        name,
-        program: Program::Cargo(package),
-    }
+    Peer { name, program: Program::Cargo(package) }
 }
 
 const fn spring(name: &'static str, options: &'static [&'static str]) -> Peer {
-    Peer {
-        name,
-        program: Program::Java {
-            folder: "peers/spring",
-            options,
-        },
-    }
+    Peer { name, program: Program::Java { folder: "peers/spring", options } }
 }
 
 /// Against the peers. These run by default.

@@ -23,9 +23,6 @@ use options::Options;
 use results::Outcome;
 use scenario::{Entry, Scenario, Server};
 
-/// The second run compiles what the first one's stop and a new connection made the JIT discard.
-const WARM_UPS: usize = 2;
-
 fn main() -> Result<()> {
     let options = Options::parse();
     let mut scenarios = options.select()?;
@@ -40,10 +37,7 @@ fn main() -> Result<()> {
     ensure!(!scenarios.is_empty(), "these scenarios have no contestant");
     if !options.prepared {
         build(&scenarios)?;
-        if scenarios
-            .iter()
-            .any(|scenario| scenario.server != Server::Scripted)
-        {
+        if scenarios.iter().any(|scenario| scenario.server != Server::Scripted) {
             return restart_with_broker();
         }
     }
@@ -77,11 +71,10 @@ fn restart_with_broker() -> Result<()> {
 /// One thread, which also serves as the scripted peer, leaves the other cores to the contestant.
 #[tokio::main(flavor = "current_thread")]
 async fn measure(scenarios: &[Scenario], options: &Options) -> Result<()> {
-    let warm_ups = if options.quick { 0 } else { WARM_UPS };
     println!("{}", markdown::LEGEND);
     let mut outcomes = Vec::new();
     for scenario in scenarios {
-        let outcome = rounds::play(scenario, options.rounds.into(), warm_ups).await;
+        let outcome = rounds::play(scenario, options.rounds.into(), !options.quick).await;
         println!("{}", markdown::table(&outcome));
         outcomes.push(outcome);
     }
@@ -93,10 +86,7 @@ async fn measure(scenarios: &[Scenario], options: &Options) -> Result<()> {
 }
 
 fn save(outcomes: &[Outcome], options: &Options) -> Result<()> {
-    let folder = options
-        .out
-        .clone()
-        .unwrap_or_else(|| peer::target().join("results"));
+    let folder = options.out.clone().unwrap_or_else(|| peer::target().join("results"));
     fs::create_dir_all(&folder)?;
     let json = serde_json::json!({
         "cores": std::thread::available_parallelism()?,
@@ -106,14 +96,8 @@ fn save(outcomes: &[Outcome], options: &Options) -> Result<()> {
     });
     fs::write(folder.join("results.json"), format!("{json:#}\n"))?;
     let tables: Vec<_> = outcomes.iter().map(markdown::table).collect();
-    fs::write(
-        folder.join("results.md"),
-        format!("{}\n{}", markdown::LEGEND, tables.join("\n")),
-    )?;
+    fs::write(folder.join("results.md"), format!("{}\n{}", markdown::LEGEND, tables.join("\n")))?;
     svg::save(folder.join("chart.svg"), &chart::draw(outcomes))?;
-    eprintln!(
-        "results.json, results.md and chart.svg are in {}",
-        folder.display()
-    );
+    eprintln!("results.json, results.md and chart.svg are in {}", folder.display());
     Ok(())
 }

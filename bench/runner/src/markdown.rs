@@ -5,29 +5,14 @@ use crate::results::{CPU, MEMORY, Metric, Outcome, P50, P99, RATE, Row, figure};
 pub const LEGEND: &str = "Each figure is a median ± half the range. A ratio is the first row's median divided by this row's.\n";
 
 pub fn table(outcome: &Outcome) -> String {
-    let metrics: &[Metric] = if outcome.has_latency() {
-        &[P50, P99, CPU, MEMORY]
-    } else {
-        &[RATE, CPU, MEMORY]
-    };
+    let metrics: &[Metric] =
+        if outcome.has_latency() { &[P50, P99, CPU, MEMORY] } else { &[RATE, CPU, MEMORY] };
     let mut headings = vec!["contestant".to_owned()];
-    headings.extend(
-        metrics
-            .iter()
-            .flat_map(|metric| [metric.heading.into(), "ratio".into()]),
-    );
-    headings.extend(
-        outcome
-            .ideal_rate
-            .map(|ideal| format!("of the ideal {}", figure(ideal))),
-    );
+    headings.extend(metrics.iter().flat_map(|metric| [metric.heading.into(), "ratio".into()]));
+    headings.extend(outcome.ideal_rate.map(|ideal| format!("of the ideal {}", figure(ideal))));
 
     let mut text = format!("### `{}`: {}\n\n", outcome.scenario, outcome.title);
-    text += &format!(
-        "| {} |\n|---|{}\n",
-        headings.join(" | "),
-        "--:|".repeat(headings.len() - 1)
-    );
+    text += &format!("| {} |\n|---|{}\n", headings.join(" | "), "--:|".repeat(headings.len() - 1));
     for row in &outcome.rows {
         text += &format!("| {} |\n", cells(outcome, row, metrics).join(" | "));
     }
@@ -44,9 +29,7 @@ fn cells(outcome: &Outcome, row: &Row, metrics: &[Metric]) -> Vec<String> {
     for &metric in metrics {
         let (own, first) = (row.summary(metric), outcome.rows[0].summary(metric));
         let value = own.map(|own| format!("{} ±{:.0}%", figure(own.median), own.spread() * 100.0));
-        let ratio = own
-            .zip(first)
-            .map(|(own, first)| format!("{:.2}", first.median / own.median));
+        let ratio = own.zip(first).map(|(own, first)| format!("{:.2}", first.median / own.median));
         cells.extend([value.unwrap_or("failed".into()), ratio.unwrap_or_default()]);
     }
     let rate = row.summary(RATE).zip(outcome.ideal_rate);

@@ -23,7 +23,7 @@ pub struct Options {
     peers: Vec<String>,
     /// Multiplies the number of messages
     #[arg(long, default_value_t = 1.0, default_value_if("quick", "true", "0.1"))]
-    pub scale: f64,
+    scale: f64,
     /// Only checks that everything runs: one round, a tenth of the messages and no warm-up
     #[arg(long)]
     pub quick: bool,
@@ -40,19 +40,13 @@ pub struct Options {
 
 impl Options {
     pub fn select(&self) -> Result<Vec<Scenario>> {
-        let groups = [
-            ("comparisons", catalog::comparisons()),
-            ("wide", catalog::wide()),
-        ];
+        let groups = [("comparisons", catalog::comparisons()), ("wide", catalog::wide())];
         let mut selected = Vec::new();
         for name in &self.scenarios {
             let before = selected.len();
             for (group, scenarios) in &groups {
                 selected.extend(
-                    scenarios
-                        .iter()
-                        .filter(|it| name == group || name == it.name)
-                        .cloned(),
+                    scenarios.iter().filter(|it| name == group || name == it.name).cloned(),
                 );
             }
             ensure!(

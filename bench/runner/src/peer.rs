@@ -17,17 +17,12 @@ pub enum Program {
     /// A package of this workspace. Each run gets a new process.
     Cargo(&'static str),
     /// A Maven project. One process is warmed up, and serves all rounds of a scenario.
-    Java {
-        folder: &'static str,
-        options: &'static [&'static str],
-    },
+    Java { folder: &'static str, options: &'static [&'static str] },
 }
 
 /// The `bench` folder.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .parent()
-        .expect("the runner is in a workspace")
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the runner is in a workspace")
 }
 
 pub fn target() -> PathBuf {
@@ -44,35 +39,16 @@ impl Program {
         match self {
             // One package at a time, or Cargo would give each the features that any other asks for.
             Self::Cargo(package) => command
-                .args([
-                    "cargo",
-                    "build",
-                    "--release",
-                    "--package",
-                    package,
-                    "--target-dir",
-                ])
+                .args(["cargo", "build", "--release", "--package", package, "--target-dir"])
                 .arg(target())
                 .current_dir(root()),
             Self::Java { folder, .. } => command
-                .args([
-                    "mvn",
-                    "--quiet",
-                    "--batch-mode",
-                    "compile",
-                    "dependency:copy-dependencies",
-                ])
+                .args(["mvn", "--quiet", "--batch-mode", "compile", "dependency:copy-dependencies"])
                 .current_dir(root().join(folder)),
         };
         // The standard output is kept for the tables.
-        let status = command
-            .stdin(Stdio::null())
-            .stdout(std::io::stderr())
-            .status();
-        ensure!(
-            status.context("cannot start the build")?.success(),
-            "the build failed"
-        );
+        let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
+        ensure!(status.context("cannot start the build")?.success(), "the build failed");
         Ok(())
     }
 

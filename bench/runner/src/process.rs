@@ -20,29 +20,16 @@ pub struct Process {
 impl Process {
     pub fn start(program: Program) -> Result<Self> {
         let mut command = Command::from(program.command());
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .kill_on_drop(true);
-        let mut child = command
-            .spawn()
-            .with_context(|| format!("cannot start {program:?}"))?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+        let mut child = command.spawn().with_context(|| format!("cannot start {program:?}"))?;
         let jobs = child.stdin.take().expect("stdin is piped");
         let reports = BufReader::new(child.stdout.take().expect("stdout is piped")).lines();
-        Ok(Self {
-            child,
-            jobs,
-            reports,
-        })
+        Ok(Self { child, jobs, reports })
     }
 
     pub async fn run(&mut self, job: &Job) -> Result<Report> {
         self.jobs.write_all(format!("{job}\n").as_bytes()).await?;
-        let line = self
-            .reports
-            .next_line()
-            .await?
-            .context("it ended without a report")?;
+        let line = self.reports.next_line().await?.context("it ended without a report")?;
         serde_json::from_str(&line).with_context(|| format!("not a report: {line}"))
     }
 
@@ -52,10 +39,6 @@ impl Process {
         let id = self.child.id().context("it has ended")?;
         let status = std::fs::read_to_string(format!("/proc/{id}/status"))?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        Ok(peak
-            .context("it has ended")?
-            .trim_end_matches("kB")
-            .trim()
-            .parse()?)
+        Ok(peak.context("it has ended")?.trim_end_matches("kB").trim().parse()?)
     }
 }

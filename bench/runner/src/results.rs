@@ -39,26 +39,11 @@ pub struct Metric {
     read: fn(&Sample) -> Option<f64>,
 }
 
-pub const RATE: Metric = Metric {
-    heading: "messages/s",
-    read: |sample| Some(sample.per_second),
-};
-pub const CPU: Metric = Metric {
-    heading: "CPU µs/message",
-    read: |sample| Some(sample.cpu_us),
-};
-pub const P50: Metric = Metric {
-    heading: "p50 µs",
-    read: |sample| sample.p50_us,
-};
-pub const P99: Metric = Metric {
-    heading: "p99 µs",
-    read: |sample| sample.p99_us,
-};
-pub const MEMORY: Metric = Metric {
-    heading: "peak MB",
-    read: |sample| Some(sample.peak_mb),
-};
+pub const RATE: Metric = Metric { heading: "messages/s", read: |sample| Some(sample.per_second) };
+pub const CPU: Metric = Metric { heading: "CPU µs/message", read: |sample| Some(sample.cpu_us) };
+pub const P50: Metric = Metric { heading: "p50 µs", read: |sample| sample.p50_us };
+pub const P99: Metric = Metric { heading: "p99 µs", read: |sample| sample.p99_us };
+pub const MEMORY: Metric = Metric { heading: "peak MB", read: |sample| Some(sample.peak_mb) };
 
 /// A metric over the rounds.
 #[derive(Clone, Copy, Debug)]
@@ -85,12 +70,7 @@ impl Outcome {
 
 impl Row {
     pub fn new(entry: &Entry) -> Self {
-        Self {
-            contestant: entry.name(),
-            messages: entry.count,
-            samples: Vec::new(),
-            failure: None,
-        }
+        Self { contestant: entry.name(), messages: entry.count, samples: Vec::new(), failure: None }
     }
 
     /// A contestant that failed once has no figures.
@@ -145,10 +125,7 @@ fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
 
 fn quantile(sorted: &[f64], share: f64) -> Option<f64> {
     let place = sorted.len().checked_sub(1)? as f64 * share;
-    let (below, above) = (
-        sorted[place.floor() as usize],
-        sorted[place.ceil() as usize],
-    );
+    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
     Some(below + (above - below) * place.fract())
 }
 

@@ -54,57 +54,37 @@ impl Entry {
     }
 
     pub fn scale(&mut self, factor: f64) {
-        self.count = ((self.count as f64 * factor) as u64)
-            .max(1)
-            .next_multiple_of(COUNT_STEP);
+        self.count = ((self.count as f64 * factor) as u64).max(1).next_multiple_of(COUNT_STEP);
     }
 }
 
 impl Scenario {
     pub fn new(name: &'static str, title: &'static str, server: Server, job: Job) -> Self {
-        Self {
-            name,
-            title,
-            server,
-            job,
-            entries: Vec::new(),
-        }
+        Self { name, title, server, job, entries: Vec::new() }
     }
 
     /// Enters a variant of a peer, with the number of messages that it gets in each run.
     pub fn with(mut self, peer: Peer, variant: &'static str, count: u64) -> Self {
-        self.entries.push(Entry {
-            peer,
-            variant,
-            count,
-        });
+        self.entries.push(Entry { peer, variant, count });
         self
     }
 
     pub fn job_for(&self, entry: &Entry) -> Job {
-        Job {
-            variant: entry.variant.into(),
-            count: entry.count,
-            ..self.job.clone()
-        }
+        Job { variant: entry.variant.into(), count: entry.count, ..self.job.clone() }
     }
 
-    /// The same code path without the waits, and where possible without the broker: a JIT needs
-    /// many more messages than a measured run has.
-    pub fn warm_up_for(&self, entry: &Entry) -> (Server, Job) {
+    /// Runs that are not measured. A JIT needs many more messages than a measured run has, so the
+    /// first ones leave out the waits and, where possible, the broker. The last is the real thing,
+    /// whose differences make it compile again.
+    pub fn warm_ups_for(&self, entry: &Entry) -> [(Server, Job); 3] {
         let (server, count) = match self.job.work {
             Work::Request => (self.server, 30_000),
             Work::Retry | Work::Send => (Server::Scripted, 50_000),
             _ => (Server::Scripted, 150_000),
         };
-        (
-            server,
-            Job {
-                count,
-                wait_ms: 0,
-                ..self.job_for(entry)
-            },
-        )
+        let real = self.job_for(entry);
+        let hurried = Job { count, wait_ms: 0, ..real.clone() };
+        [(server, hurried.clone()), (server, hurried), (self.server, real)]
     }
 
     /// Messages a second if nothing but the listener took time.

@@ -24,14 +24,8 @@ pub async fn run(process: &mut Process, server: Server, job: Job) -> Result<Samp
             Server::Scripted => on_script(process, job).await,
         }
     };
-    let report = timeout(TIME_LIMIT, running)
-        .await
-        .context("it ran out of time")??;
-    ensure!(
-        report.handled == count,
-        "it handled {} of {count} messages",
-        report.handled
-    );
+    let report = timeout(TIME_LIMIT, running).await.context("it ran out of time")??;
+    ensure!(report.handled == count, "it handled {} of {count} messages", report.handled);
     Ok(Sample::new(report, process.peak_memory_kb()?))
 }
 
@@ -52,10 +46,7 @@ async fn on_broker(process: &mut Process, mut job: Job, queue_type: &str) -> Res
     let left = queues.messages_left().await?;
     queues.delete().await?;
     let expected = if job.work == Work::Send { job.count } else { 0 };
-    ensure!(
-        left == expected,
-        "the queue ended with {left} messages, not {expected}"
-    );
+    ensure!(left == expected, "the queue ended with {left} messages, not {expected}");
     Ok(report)
 }
 
@@ -73,10 +64,6 @@ async fn on_script(process: &mut Process, mut job: Job) -> Result<Report> {
         Work::Send => (tally.published, "published"),
         _ => (tally.acked, "acked"),
     };
-    ensure!(
-        done == job.count,
-        "it {verb} {done} of {} messages",
-        job.count
-    );
+    ensure!(done == job.count, "it {verb} {done} of {} messages", job.count);
     Ok(report)
 }

@@ -36,10 +36,7 @@ struct Consumer {
 
 impl Channel {
     pub fn new(id: u16) -> Self {
-        Self {
-            id,
-            ..Self::default()
-        }
+        Self { id, ..Self::default() }
     }
 
     /// Carries out a method of the `basic` class, and gives its answer.
@@ -69,10 +66,7 @@ impl Channel {
                 let consumer_tag = self.consume(consume, ledger)?;
                 answered.then_some(Basic::ConsumeOk(basic::ConsumeOk { consumer_tag }))
             }
-            Basic::Cancel(basic::Cancel {
-                consumer_tag,
-                nowait,
-            }) => {
+            Basic::Cancel(basic::Cancel { consumer_tag, nowait }) => {
                 for consumer in self.consumers.iter_mut().filter(|c| c.tag == consumer_tag) {
                     consumer.queue = None;
                 }
@@ -84,10 +78,7 @@ impl Channel {
 
     fn consume(&mut self, mut consume: basic::Consume, ledger: &Ledger) -> Result<ShortString> {
         let queue = ledger.find(consume.queue.as_str());
-        ensure!(
-            queue.is_none() || !consume.no_ack,
-            "contestants have to ack"
-        );
+        ensure!(queue.is_none() || !consume.no_ack, "contestants have to ack");
         if consume.consumer_tag.as_str().is_empty() {
             // As long as the tags that RabbitMQ makes up.
             consume.consumer_tag = format!("amq.ctag-{:022}", self.consumers.len()).into();
@@ -95,11 +86,7 @@ impl Channel {
         self.consumers.push(Consumer {
             tag: consume.consumer_tag.clone(),
             queue,
-            credit: if self.prefetch == 0 {
-                ledger.job.count
-            } else {
-                self.prefetch.into()
-            },
+            credit: if self.prefetch == 0 { ledger.job.count } else { self.prefetch.into() },
             replay: Replay::new(&ledger.job, self.id, &consume),
         });
         Ok(consume.consumer_tag)
@@ -109,19 +96,12 @@ impl Channel {
     /// outstanding, even in a cumulative ack.
     fn ack(&mut self, ack: &basic::Ack) -> Result<u64> {
         let oldest_tag = self.last_tag + 1 - self.unacked.len() as u64;
-        let last = (ack
-            .delivery_tag
-            .checked_sub(oldest_tag)
-            .map(|index| index as usize))
-        .filter(|&index| matches!(self.unacked.get(index), Some(Some(_))))
-        .with_context(|| format!("unknown delivery tag {}", ack.delivery_tag))?;
+        let last = (ack.delivery_tag.checked_sub(oldest_tag).map(|index| index as usize))
+            .filter(|&index| matches!(self.unacked.get(index), Some(Some(_))))
+            .with_context(|| format!("unknown delivery tag {}", ack.delivery_tag))?;
         let first = if ack.multiple { 0 } else { last };
         let mut settled = 0;
-        for consumer in self
-            .unacked
-            .range_mut(first..=last)
-            .filter_map(Option::take)
-        {
+        for consumer in self.unacked.range_mut(first..=last).filter_map(Option::take) {
             self.consumers[consumer].credit += 1;
             settled += 1;
         }
@@ -135,15 +115,8 @@ impl Channel {
     pub fn confirm(&mut self, output: &mut Vec<u8>) {
         if self.confirming && self.confirmed < self.published {
             self.confirmed = self.published;
-            let ack = basic::Ack {
-                delivery_tag: self.confirmed,
-                multiple: true,
-            };
-            wire::encode_method(
-                self.id,
-                AMQPClass::Basic(basic::AMQPMethod::Ack(ack)),
-                output,
-            );
+            let ack = basic::Ack { delivery_tag: self.confirmed, multiple: true };
+            wire::encode_method(self.id, AMQPClass::Basic(basic::AMQPMethod::Ack(ack)), output);
         }
     }
 
@@ -174,13 +147,7 @@ mod tests {
 
     impl Script {
         fn new() -> Self {
-            Self(
-                Channel::new(1),
-                Ledger::new(&Job {
-                    count: 100,
-                    ..Job::default()
-                }),
-            )
+            Self(Channel::new(1), Ledger::new(&Job { count: 100, ..Job::default() }))
         }
 
         /// Gives the number of deliveries made so far.
@@ -191,25 +158,14 @@ mod tests {
         }
 
         fn consume(&mut self, tag: &str, prefetch_count: u16) -> u64 {
-            self.call(Basic::Qos(basic::Qos {
-                prefetch_count,
-                global: false,
-            }))
-            .unwrap();
+            self.call(Basic::Qos(basic::Qos { prefetch_count, global: false })).unwrap();
             let (queue, consumer_tag) = (self.1.job.queue.as_str().into(), tag.into());
-            self.call(Basic::Consume(basic::Consume {
-                queue,
-                consumer_tag,
-                ..Default::default()
-            }))
-            .unwrap()
+            self.call(Basic::Consume(basic::Consume { queue, consumer_tag, ..Default::default() }))
+                .unwrap()
         }
 
         fn ack(&mut self, delivery_tag: u64, multiple: bool) -> Result<u64> {
-            self.call(Basic::Ack(basic::Ack {
-                delivery_tag,
-                multiple,
-            }))
+            self.call(Basic::Ack(basic::Ack { delivery_tag, multiple }))
         }
     }
 
@@ -218,10 +174,7 @@ mod tests {
         let mut script = Script::new();
         assert_eq!(script.consume("narrow", 1), 1);
         assert_eq!(script.consume("wide", 10), 11);
-        let cancel = basic::Cancel {
-            consumer_tag: "narrow".into(),
-            nowait: false,
-        };
+        let cancel = basic::Cancel { consumer_tag: "narrow".into(), nowait: false };
         script.call(Basic::Cancel(cancel)).unwrap();
         assert_eq!(script.ack(5, true).unwrap(), 15);
         assert_eq!(script.1.tally.acked, 5);

@@ -41,10 +41,7 @@ impl Ledger {
     }
 
     pub fn depth(&self, queue: usize) -> u64 {
-        self.job
-            .count
-            .saturating_sub(self.heads[queue])
-            .div_ceil(self.job.queues)
+        self.job.count.saturating_sub(self.heads[queue]).div_ceil(self.job.queues)
     }
 
     /// Takes the next message of a queue and gives its stamp.

@@ -43,12 +43,7 @@ impl ScriptedPeer {
         let fault = Arc::new(SetOnce::new());
         let mut accepting = JoinSet::new();
         accepting.spawn(accept(listener, ledger.clone(), fault.clone()));
-        Ok(Self {
-            address,
-            ledger,
-            fault,
-            _accepting: accepting,
-        })
+        Ok(Self { address, ledger, fault, _accepting: accepting })
     }
 
     pub fn url(&self) -> String {
@@ -85,9 +80,7 @@ async fn accept(listener: TcpListener, ledger: Arc<Mutex<Ledger>>, fault: Arc<Se
 async fn serve(mut socket: TcpStream, ledger: &Mutex<Ledger>) -> Result<()> {
     socket.set_nodelay(true)?;
     let (mut reader, mut writer) = socket.split();
-    reader
-        .read_exact(&mut [0; wire::PROTOCOL_HEADER_SIZE])
-        .await?;
+    reader.read_exact(&mut [0; wire::PROTOCOL_HEADER_SIZE]).await?;
     let (mut input, mut output, mut written) = (Vec::with_capacity(READ_SIZE), Vec::new(), 0);
     let mut session = Session::greet(&mut output);
     loop {

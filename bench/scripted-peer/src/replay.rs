@@ -41,16 +41,12 @@ impl Replay {
             wire::encode(&AMQPFrame::Body(channel, part.to_vec()), &mut frames);
         }
         let places = |mark: &[u8]| -> Vec<usize> {
-            (0..frames.len())
-                .filter(|&at| frames[at..].starts_with(mark))
-                .collect()
+            (0..frames.len()).filter(|&at| frames[at..].starts_with(mark)).collect()
         };
         Self {
             tag_at: places(&TAG_MARK.to_be_bytes())[0],
             stamps_at: places(STAMP_MARK.to_string().as_bytes()),
-            key_at: places(KEY_PREFIX.as_bytes())
-                .pop()
-                .map(|at| at + KEY_PREFIX.len()),
+            key_at: places(KEY_PREFIX.as_bytes()).pop().map(|at| at + KEY_PREFIX.len()),
             frames,
         }
     }

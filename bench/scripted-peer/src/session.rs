@@ -75,25 +75,20 @@ impl Session {
         ledger: &mut Ledger,
     ) -> Result<Option<AMQPClass>> {
         Ok(match method {
-            AMQPClass::Basic(method) => self
-                .channel(id)?
-                .call(method, ledger)?
-                .map(AMQPClass::Basic),
+            AMQPClass::Basic(method) => {
+                self.channel(id)?.call(method, ledger)?.map(AMQPClass::Basic)
+            }
             AMQPClass::Connection(method) => {
                 self.call_connection(method)?.map(AMQPClass::Connection)
             }
             AMQPClass::Queue(method) => call_queue(method, ledger)?.map(AMQPClass::Queue),
             AMQPClass::Channel(channel::AMQPMethod::Open(_)) => {
                 self.channels.insert(id, Channel::new(id));
-                Some(AMQPClass::Channel(channel::AMQPMethod::OpenOk(
-                    channel::OpenOk {},
-                )))
+                Some(AMQPClass::Channel(channel::AMQPMethod::OpenOk(channel::OpenOk {})))
             }
             AMQPClass::Channel(channel::AMQPMethod::Close(_)) => {
                 self.channels.remove(&id);
-                Some(AMQPClass::Channel(channel::AMQPMethod::CloseOk(
-                    channel::CloseOk {},
-                )))
+                Some(AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})))
             }
             AMQPClass::Confirm(confirm::AMQPMethod::Select(select)) => {
                 self.channel(id)?.confirming = true;
@@ -130,29 +125,17 @@ impl Session {
     }
 
     fn channel(&mut self, id: u16) -> Result<&mut Channel> {
-        self.channels
-            .get_mut(&id)
-            .with_context(|| format!("channel {id} is not open"))
+        self.channels.get_mut(&id).with_context(|| format!("channel {id} is not open"))
     }
 }
 
 fn call_queue(method: queue::AMQPMethod, ledger: &Ledger) -> Result<Option<queue::AMQPMethod>> {
     use queue::AMQPMethod as Queue;
     Ok(match method {
-        Queue::Declare(queue::Declare {
-            queue: name,
-            nowait,
-            ..
-        }) => {
-            let depth = ledger
-                .find(name.as_str())
-                .map_or(0, |queue| ledger.depth(queue));
+        Queue::Declare(queue::Declare { queue: name, nowait, .. }) => {
+            let depth = ledger.find(name.as_str()).map_or(0, |queue| ledger.depth(queue));
             (!nowait).then_some(Queue::DeclareOk(queue::DeclareOk {
-                queue: if name.as_str().is_empty() {
-                    "amq.gen-scripted".into()
-                } else {
-                    name
-                },
+                queue: if name.as_str().is_empty() { "amq.gen-scripted".into() } else { name },
                 message_count: depth.try_into()?,
                 consumer_count: 0,
             }))

@@ -23,9 +23,7 @@ fn main() -> Result<()> {
 }
 
 async fn ack_64th(channel: Channel, job: &Job, meter: &Meter) -> Result<()> {
-    channel
-        .basic_qos(BasicQosArguments::new(0, job.prefetch, false))
-        .await?;
+    channel.basic_qos(BasicQosArguments::new(0, job.prefetch, false)).await?;
     let consume = BasicConsumeArguments::new(&job.queue, "");
     let (_tag, mut messages) = channel.basic_consume_rx(consume).await?;
     for handled in 1..=job.count {

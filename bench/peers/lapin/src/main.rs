@@ -37,12 +37,8 @@ async fn consume(channel: &Channel, job: &Job) -> Result<Deliveries> {
     channel.basic_qos(job.prefetch, Default::default()).await?;
     let mut consumers = Deliveries::new();
     for queue in job.queue_names() {
-        let consumer = channel.basic_consume(
-            queue.into(),
-            "".into(),
-            Default::default(),
-            Default::default(),
-        );
+        let consumer =
+            channel.basic_consume(queue.into(), "".into(), Default::default(), Default::default());
         consumers.push(consumer.await?);
     }
     Ok(consumers)
@@ -70,9 +66,7 @@ async fn ack_64th(
         listen(&delivery.data, job, meter)?;
         if handled % ACK_EVERY == 0 || handled == job.count {
             // Tags count up from 1 on a channel, so this many have arrived at least.
-            channel
-                .basic_ack(handled, BasicAckOptions { multiple: true })
-                .await?;
+            channel.basic_ack(handled, BasicAckOptions { multiple: true }).await?;
         }
     }
     Ok(())
@@ -93,15 +87,10 @@ async fn pipeline(channel: &Channel, job: &Job, meter: &Meter) -> Result<()> {
     let send = |stamp| async move {
         let (queue, options) = (job.queue.as_str().into(), BasicPublishOptions::default());
         let properties = payload::properties(job, stamp);
-        let confirm = channel
-            .basic_publish("".into(), queue, options, body, properties)
-            .await?;
+        let confirm = channel.basic_publish("".into(), queue, options, body, properties).await?;
         ensure!(confirm.await?.is_ack(), "a send was refused");
         meter.tick();
         Ok(())
     };
-    stream::iter(0..job.count)
-        .map(Ok)
-        .try_for_each_concurrent(job.concurrency, send)
-        .await
+    stream::iter(0..job.count).map(Ok).try_for_each_concurrent(job.concurrency, send).await
 }

@@ -59,9 +59,7 @@ async fn concurrent(broker: &Broker<RabbitMq>, job: &Job, meter: &'static Meter)
         .without_handler_timeout();
     let mut supervisor = broker.consumer_supervisor();
     supervisor.register::<Bench, _>(Listener(meter), options)?;
-    let outcome = supervisor
-        .run_until_timeout(meter.finished(), Duration::from_secs(10))
-        .await;
+    let outcome = supervisor.run_until_timeout(meter.finished(), Duration::from_secs(10)).await;
     ensure!(outcome.is_clean(), "{outcome:?}");
     Ok(())
 }

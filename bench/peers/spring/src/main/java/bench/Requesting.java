@@ -4,7 +4,6 @@ import java.util.Objects;
 import java.util.concurrent.Executors;
 import java.util.concurrent.atomic.AtomicLong;
 import org.springframework.amqp.rabbit.core.RabbitTemplate;
-import org.springframework.amqp.rabbit.listener.SimpleMessageListenerContainer;
 import org.springframework.amqp.rabbit.listener.adapter.MessageListenerAdapter;
 
 /** {@code sendAndReceive} over direct reply-to, a thread for each caller, and the echo that answers. */
@@ -21,7 +20,7 @@ final class Requesting {
             throw job.unsupported();
         }
         var serving = job.connectionFactory();
-        var server = new SimpleMessageListenerContainer(serving);
+        var server = Listening.simple(serving);
         server.setQueueNames(job.queue());
         server.setMessageListener(new MessageListenerAdapter(new Echo()));
         server.afterPropertiesSet();
