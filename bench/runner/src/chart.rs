@@ -1,15 +1,16 @@
-//! The results as one SVG: two panels of bars for each scenario.
+//! The results as one SVG: panels of bars for each scenario.
 
 use svg::node::element::{Line, Rectangle, Text};
 use svg::{Document, Node};
 
-use crate::results::{CPU, Metric, Outcome, P50, P99, RATE, Summary, figure};
+use crate::results::{Metric, Outcome, Summary, figure};
 
 const MARGIN: f64 = 16.0;
 const LINE: f64 = 19.0;
 const NAMES_WIDTH: f64 = 180.0;
-const PANEL_WIDTH: f64 = 330.0;
-const LONGEST_BAR: f64 = 260.0;
+const PANELS: u8 = 3;
+const PANEL_WIDTH: f64 = 240.0;
+const LONGEST_BAR: f64 = 175.0;
 const BAR_HEIGHT: f64 = 12.0;
 
 pub fn draw(outcomes: &[Outcome]) -> Document {
@@ -25,12 +26,13 @@ pub fn draw(outcomes: &[Outcome]) -> Document {
         for (line, row) in (1..).zip(&outcome.rows) {
             chart.append(text(&row.contestant, MARGIN, y + f64::from(line) * LINE));
         }
-        let [left, right] = if outcome.has_latency() { [P50, P99] } else { [RATE, CPU] };
-        panel(&mut chart, outcome, left, MARGIN + NAMES_WIDTH, y);
-        panel(&mut chart, outcome, right, MARGIN + NAMES_WIDTH + PANEL_WIDTH, y);
+        for (column, &metric) in (0..PANELS).zip(outcome.metrics()) {
+            let x = MARGIN + NAMES_WIDTH + f64::from(column) * PANEL_WIDTH;
+            panel(&mut chart, outcome, metric, x, y);
+        }
         y += (outcome.rows.len() as f64 + 0.5) * LINE;
     }
-    let (width, height) = (MARGIN + NAMES_WIDTH + 2.0 * PANEL_WIDTH, y + MARGIN);
+    let (width, height) = (MARGIN + NAMES_WIDTH + f64::from(PANELS) * PANEL_WIDTH, y + MARGIN);
     chart.set("viewBox", (0.0, 0.0, width, height)).set("width", width).set("height", height)
 }
 

@@ -1,12 +1,11 @@
 //! A scenario's results as a Markdown table.
 
-use crate::results::{CPU, MEMORY, Metric, Outcome, P50, P99, RATE, Row, figure};
+use crate::results::{Metric, Outcome, RATE, Row, figure};
 
 pub const LEGEND: &str = "Each figure is a median ± half the range. A ratio is the first row's median divided by this row's.\n";
 
 pub fn table(outcome: &Outcome) -> String {
-    let metrics: &[Metric] =
-        if outcome.has_latency() { &[P50, P99, CPU, MEMORY] } else { &[RATE, CPU, MEMORY] };
+    let metrics = outcome.metrics();
     let mut headings = vec!["contestant".to_owned()];
     headings.extend(metrics.iter().flat_map(|metric| [metric.heading.into(), "ratio".into()]));
     headings.extend(outcome.ideal_rate.map(|ideal| format!("of the ideal {}", figure(ideal))));

@@ -40,10 +40,10 @@ pub struct Metric {
 }
 
 pub const RATE: Metric = Metric { heading: "messages/s", read: |sample| Some(sample.per_second) };
-pub const CPU: Metric = Metric { heading: "CPU µs/message", read: |sample| Some(sample.cpu_us) };
-pub const P50: Metric = Metric { heading: "p50 µs", read: |sample| sample.p50_us };
-pub const P99: Metric = Metric { heading: "p99 µs", read: |sample| sample.p99_us };
-pub const MEMORY: Metric = Metric { heading: "peak MB", read: |sample| Some(sample.peak_mb) };
+const CPU: Metric = Metric { heading: "CPU µs/message", read: |sample| Some(sample.cpu_us) };
+const P50: Metric = Metric { heading: "p50 µs", read: |sample| sample.p50_us };
+const P99: Metric = Metric { heading: "p99 µs", read: |sample| sample.p99_us };
+const MEMORY: Metric = Metric { heading: "peak MB", read: |sample| Some(sample.peak_mb) };
 
 /// A metric over the rounds.
 #[derive(Clone, Copy, Debug)]
@@ -63,8 +63,10 @@ impl Outcome {
         }
     }
 
-    pub fn has_latency(&self) -> bool {
-        self.rows.iter().any(|row| row.summary(P50).is_some())
+    /// The metrics worth showing, the most telling first.
+    pub fn metrics(&self) -> &'static [Metric] {
+        let paced = self.rows.iter().any(|row| row.summary(P50).is_some());
+        if paced { &[P50, P99, CPU, MEMORY] } else { &[RATE, CPU, MEMORY] }
     }
 }
 
