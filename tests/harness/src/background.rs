@@ -22,7 +22,5 @@ pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> T {
     let outcome = runtime().spawn_blocking(work).await;
-    outcome
-        .expect("blocking work ends")
-        .unwrap_or_else(|error| panic!("{error}"))
+    outcome.expect("blocking work ends").unwrap_or_else(|error| panic!("{error}"))
 }

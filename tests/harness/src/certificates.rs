@@ -48,10 +48,7 @@ impl Certificates {
             params.extended_key_usages = vec![purpose];
             let key = KeyPair::generate()?;
             let certificate = params.signed_by(&key, &authority)?.pem();
-            Ok::<_, rcgen::Error>(Identity {
-                certificate,
-                key: key.serialize_pem(),
-            })
+            Ok::<_, rcgen::Error>(Identity { certificate, key: key.serialize_pem() })
         };
         Ok(Self {
             ca: authority.pem(),

@@ -27,19 +27,14 @@ pub struct Child {
 impl Child {
     /// Starts a command, as in `Child::spawn(Command::new(path).env("AMQP_URL", rabbit.url()))`.
     pub fn spawn(command: &mut Command) -> Self {
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = command
             .spawn()
             .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
         let (sender, lines) = mpsc::unbounded_channel();
         let id = process.id();
         for_each_line(process.stdout.take(), move |line| drop(sender.send(line)));
-        for_each_line(process.stderr.take(), move |line| {
-            eprintln!("[{id}] {line}")
-        });
+        for_each_line(process.stderr.take(), move |line| eprintln!("[{id}] {line}"));
         Self { process, lines }
     }
 
@@ -50,9 +45,7 @@ impl Child {
 
     /// Its next line of output, or `None` at the end. Panics after [`PATIENCE`].
     pub async fn line(&mut self) -> Option<String> {
-        timeout(PATIENCE, self.lines.recv())
-            .await
-            .expect("the child prints a line or exits")
+        timeout(PATIENCE, self.lines.recv()).await.expect("the child prints a line or exits")
     }
 
     /// Skips to the first line that contains `text`, and returns it. Panics after [`PATIENCE`].

@@ -31,10 +31,7 @@ impl Cluster {
 
     /// The virtual host's URL on each node.
     pub fn urls(&self) -> Vec<String> {
-        self.nodes()
-            .iter()
-            .map(|node| guest_url(node.address(), self.vhost()))
-            .collect()
+        self.nodes().iter().map(|node| guest_url(node.address(), self.vhost())).collect()
     }
 
     /// The nodes, in the order of [`urls`](Self::urls).
@@ -49,9 +46,7 @@ impl Cluster {
 
     /// Starts every node that is down, together. One alone may not boot without a majority.
     pub async fn start_all(&self) {
-        let indexes: Vec<_> = (0..self.nodes().len())
-            .map(|index| index.to_string())
-            .collect();
+        let indexes: Vec<_> = (0..self.nodes().len()).map(|index| index.to_string()).collect();
         let mut words = vec!["start"];
         words.extend(indexes.iter().map(String::as_str));
         self.node(0).script.command(&words).await;
@@ -69,12 +64,7 @@ impl Cluster {
             STANDARD.encode(queue)
         );
         let leader = self.eval(&query).await;
-        leader
-            .as_str()?
-            .strip_prefix("rabbit")?
-            .strip_suffix("@localhost")?
-            .parse()
-            .ok()
+        leader.as_str()?.strip_prefix("rabbit")?.strip_suffix("@localhost")?.parse().ok()
     }
 }
 

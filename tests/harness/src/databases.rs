@@ -23,18 +23,12 @@ impl Redis {
         static SERVER: Shared = Shared::new();
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let server = Server::shared(&SERVER, "redis").await;
-        Self {
-            server,
-            database: COUNT.fetch_add(1, Ordering::Relaxed),
-        }
+        Self { server, database: COUNT.fetch_add(1, Ordering::Relaxed) }
     }
 
     /// A server of its own, which may be stopped and ends on drop.
     pub async fn private() -> Self {
-        Self {
-            server: Server::private("redis").await,
-            database: 0,
-        }
+        Self { server: Server::private("redis").await, database: 0 }
     }
 
     /// `redis://127.0.0.1:<port>/<database>`.
@@ -44,9 +38,7 @@ impl Redis {
 
     /// Runs one command through `redis-cli` and returns its output, trimmed.
     pub async fn cli(&self, command: &[&str]) -> String {
-        self.server
-            .ctl(&[&["-n", &self.database.to_string()], command].concat())
-            .await
+        self.server.ctl(&[&["-n", &self.database.to_string()], command].concat()).await
     }
 
     /// Shuts a private server down cleanly.
@@ -74,27 +66,18 @@ impl Postgres {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let server = Server::shared(&SERVER, "postgres").await;
         let database = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        server
-            .ctl(&["--command", &format!("CREATE DATABASE {database}")])
-            .await;
+        server.ctl(&["--command", &format!("CREATE DATABASE {database}")]).await;
         Self { server, database }
     }
 
     /// A server of its own, which may be stopped and ends on drop.
     pub async fn private() -> Self {
-        Self {
-            server: Server::private("postgres").await,
-            database: "postgres".to_owned(),
-        }
+        Self { server: Server::private("postgres").await, database: "postgres".to_owned() }
     }
 
     /// `postgres://postgres:postgres@127.0.0.1:<port>/<database>`.
     pub fn url(&self) -> String {
-        let (server, _) = self
-            .server
-            .url("DATABASE_URL")
-            .rsplit_once('/')
-            .expect("a database");
+        let (server, _) = self.server.url("DATABASE_URL").rsplit_once('/').expect("a database");
         format!("{server}/{}", self.database)
     }
 
@@ -125,17 +108,11 @@ struct Server {
 
 impl Server {
     async fn shared(slot: &'static Shared, service: &'static str) -> Self {
-        Self {
-            script: slot.get(|| Script::launch(service, &[])).await,
-            shared: true,
-        }
+        Self { script: slot.get(|| Script::launch(service, &[])).await, shared: true }
     }
 
     async fn private(service: &'static str) -> Self {
-        Self {
-            script: blocking(|| Script::launch(service, &[])).await,
-            shared: false,
-        }
+        Self { script: blocking(|| Script::launch(service, &[])).await, shared: false }
     }
 
     fn url(&self, name: &str) -> &str {
@@ -143,18 +120,11 @@ impl Server {
     }
 
     async fn ctl(&self, arguments: &[&str]) -> String {
-        self.script
-            .command(&[&["ctl", "0"], arguments].concat())
-            .await
-            .trim()
-            .to_owned()
+        self.script.command(&[&["ctl", "0"], arguments].concat()).await.trim().to_owned()
     }
 
     async fn disturb(&self, command: &str) {
-        assert!(
-            !self.shared,
-            "other tests use this server; disturb a `private()` one instead"
-        );
+        assert!(!self.shared, "other tests use this server; disturb a `private()` one instead");
         self.script.command(&[command, "0"]).await;
     }
 }

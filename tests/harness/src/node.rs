@@ -41,18 +41,14 @@ impl NodeConfig {
 
     pub(crate) fn launch(self, nodes: usize) -> Result<Arc<Script>, String> {
         let folder = tempfile::tempdir().map_err(|error| error.to_string())?;
-        let lists = [
-            ("rabbitmq.conf".to_owned(), self.settings),
-            ("plugins".to_owned(), self.plugins),
-        ];
+        let lists =
+            [("rabbitmq.conf".to_owned(), self.settings), ("plugins".to_owned(), self.plugins)];
         for (name, contents) in lists.into_iter().chain(self.files) {
             fs::write(folder.path().join(name), contents).map_err(|error| error.to_string())?;
         }
         let nodes = nodes.to_string();
-        let env = [
-            ("RABBITMQ_EXTRA", folder.path().as_os_str()),
-            ("RABBITMQ_NODES", OsStr::new(&nodes)),
-        ];
+        let env =
+            [("RABBITMQ_EXTRA", folder.path().as_os_str()), ("RABBITMQ_NODES", OsStr::new(&nodes))];
         Script::launch("rabbitmq", &env)
     }
 }
@@ -118,23 +114,16 @@ impl Node {
     /// Raises or clears a memory alarm, and waits until that is in force.
     pub async fn memory_alarm(&self, raised: bool) {
         let watermark = if raised { "0.0000001" } else { "0.6" };
-        self.eval(&format!(
-            "vm_memory_monitor:set_vm_memory_high_watermark({watermark})"
-        ))
-        .await;
+        self.eval(&format!("vm_memory_monitor:set_vm_memory_high_watermark({watermark})")).await;
         let alarmed =
             "lists:keymember({resource_limit, memory, node()}, 1, rabbit_alarm:get_alarms())";
-        eventually("the memory alarm to change", || async {
-            self.eval(alarmed).await == raised
-        })
-        .await;
+        eventually("the memory alarm to change", || async { self.eval(alarmed).await == raised })
+            .await;
     }
 
     /// Runs `rabbitmqctl` and returns its output. Each call costs about a second of CPU.
     pub async fn ctl(&self, arguments: &[&str]) -> String {
-        self.script
-            .command(&[&["ctl", &self.index], arguments].concat())
-            .await
+        self.script.command(&[&["ctl", &self.index], arguments].concat()).await
     }
 
     /// Evaluates an Erlang expression, without its full stop, inside the node. Its value must be
@@ -176,16 +165,9 @@ impl Node {
             let request = ureq::http::Request::builder()
                 .method(method)
                 .uri(format!("{}/api/{path}", self.management_url))
-                .header(
-                    "authorization",
-                    format!("Basic {}", STANDARD.encode("guest:guest")),
-                )
+                .header("authorization", format!("Basic {}", STANDARD.encode("guest:guest")))
                 .header("content-type", "application/json")
-                .body(if body.is_null() {
-                    String::new()
-                } else {
-                    body.to_string()
-                })?;
+                .body(if body.is_null() { String::new() } else { body.to_string() })?;
             let mut response = agent.run(request)?;
             let text = response.body_mut().read_to_string()?;
             if !response.status().is_success() {

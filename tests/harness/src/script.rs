@@ -40,10 +40,7 @@ impl Script {
             .filter_map(|line| line.split_once('='))
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
-        Ok(Arc::new(Self {
-            process: Mutex::new(process),
-            announced,
-        }))
+        Ok(Arc::new(Self { process: Mutex::new(process), announced }))
     }
 
     pub(crate) fn announced(&self, name: &str) -> Option<&str> {
@@ -52,10 +49,7 @@ impl Script {
 
     /// Sends one command and returns its output. Commands run one at a time.
     pub(crate) async fn command(self: &Arc<Self>, words: &[&str]) -> String {
-        let words: Vec<_> = words
-            .iter()
-            .map(|word| word.replace(['\t', '\n'], " "))
-            .collect();
+        let words: Vec<_> = words.iter().map(|word| word.replace(['\t', '\n'], " ")).collect();
         let line = words.join("\t");
         let script = self.clone();
         blocking(move || {

@@ -46,17 +46,12 @@ impl SecureRabbit {
     /// The port of the TLS listener, on `127.0.0.1`.
     pub fn tls_port(&self) -> u16 {
         let port = self.node().script.announced("AMQPS_PORT");
-        port.and_then(|port| port.parse().ok())
-            .expect("an announced TLS port")
+        port.and_then(|port| port.parse().ok()).expect("an announced TLS port")
     }
 
     /// `amqps://guest:guest@localhost:<port>/<vhost>`.
     pub fn tls_url(&self) -> String {
-        format!(
-            "amqps://guest:guest@localhost:{}/{}",
-            self.tls_port(),
-            self.vhost()
-        )
+        format!("amqps://guest:guest@localhost:{}/{}", self.tls_port(), self.vhost())
     }
 
     /// The same listener under a name that its certificate does not cover.
@@ -77,9 +72,8 @@ impl SecureRabbit {
     /// A token with every permission on this virtual host, to give as the password of any user
     /// name. Its lifetime is rounded up to a whole second.
     pub fn token(&self, lifetime: Duration) -> String {
-        let expiry = (SystemTime::now() + lifetime)
-            .duration_since(UNIX_EPOCH)
-            .expect("a sane clock");
+        let expiry =
+            (SystemTime::now() + lifetime).duration_since(UNIX_EPOCH).expect("a sane clock");
         let scope = ["configure", "write", "read"]
             .map(|right| format!("rabbitmq.{right}:{}/*", self.vhost()));
         let header = json!({ "alg": "HS256", "typ": "JWT", "kid": "test" });
@@ -89,13 +83,10 @@ impl SecureRabbit {
             "exp": expiry.as_secs() + 1,
             "scope": scope,
         });
-        let signed = [header, claims]
-            .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()))
-            .join(".");
-        let signature = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, TOKEN_KEY),
-            signed.as_bytes(),
-        );
+        let signed =
+            [header, claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+        let signature =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, TOKEN_KEY), signed.as_bytes());
         format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
     }
 }

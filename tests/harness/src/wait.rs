@@ -51,10 +51,7 @@ pub fn throughout<F: Future<Output = bool>>(
         let start = Instant::now();
         loop {
             let elapsed = start.elapsed();
-            assert!(
-                condition().await,
-                "{caller}: untrue after {elapsed:?}: {what}"
-            );
+            assert!(condition().await, "{caller}: untrue after {elapsed:?}: {what}");
             if elapsed >= period {
                 return;
             }

@@ -83,11 +83,7 @@ pub(crate) fn put_short(out: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 pub(crate) fn put_long(out: &mut Vec<u8>, bytes: &[u8]) {
-    out.extend(
-        u32::try_from(bytes.len())
-            .expect("under 4 GiB")
-            .to_be_bytes(),
-    );
+    out.extend(u32::try_from(bytes.len()).expect("under 4 GiB").to_be_bytes());
     out.extend(bytes);
 }
 
@@ -134,9 +130,7 @@ impl<'a> Reader<'a> {
     /// The name of the method that starts a method frame.
     pub(crate) fn method(&mut self) -> Option<&'static str> {
         let id = (self.u16()?, self.u16()?);
-        let found = METHODS
-            .iter()
-            .find(|(class, method, _)| (*class, *method) == id);
+        let found = METHODS.iter().find(|(class, method, _)| (*class, *method) == id);
         Some(found.map_or("unknown", |(_, _, name)| name))
     }
 

@@ -22,10 +22,7 @@ async fn connect(proxy: &Proxy) -> lapin::Result<(Connection, Channel)> {
 async fn publish(channel: &Channel) -> lapin::Result<Confirmation> {
     let (options, properties) = Default::default();
     let body = vec![0; 3 * FRAME_MAX];
-    channel
-        .basic_publish("".into(), "q".into(), options, &body, properties)
-        .await?
-        .await
+    channel.basic_publish("".into(), "q".into(), options, &body, properties).await?.await
 }
 
 #[tokio::test]
@@ -49,10 +46,7 @@ async fn a_cut_falls_on_the_chosen_side_of_a_publish() {
     proxy.cut_before_receiving("basic.ack");
     assert!(within(PATIENCE, publish(&channel)).await.is_err());
     assert_eq!(rabbit.ready("q").await, 2);
-    assert_eq!(
-        (proxy.total_connections(), proxy.open_connections()),
-        (3, 0)
-    );
+    assert_eq!((proxy.total_connections(), proxy.open_connections()), (3, 0));
 }
 
 #[tokio::test]
@@ -90,13 +84,7 @@ async fn new_connections_are_refused_silenced_or_forwarded() {
 
     channel.basic_qos(7, Default::default()).await.unwrap();
     let qos = &proxy.sent("basic.qos")[0];
-    assert_eq!(
-        qos.fields,
-        Fields::Qos {
-            prefetch: 7,
-            global: false
-        }
-    );
+    assert_eq!(qos.fields, Fields::Qos { prefetch: 7, global: false });
     proxy.cut_connection(qos.connection);
     eventually("the cut", || async { !channel.status().connected() }).await;
 }
@@ -116,8 +104,7 @@ async fn odd_bytes_pass_through_the_broker_unchanged() {
         .padded_to(FRAME_MAX);
 
     let mut raw = rabbit.raw().await;
-    raw.publish("amq.fanout", b"\xff", &properties, "body")
-        .await;
+    raw.publish("amq.fanout", b"\xff", &properties, "body").await;
 
     let message = raw.get("q").await.unwrap();
     assert_eq!(message.routing_key, b"\xff");

@@ -87,70 +87,38 @@ impl Fields {
     pub(super) fn decode(method: &str, mut reader: Reader<'_>) -> Option<Self> {
         let bit = |bits: u8, place: u8| bits & (1 << place) != 0;
         Some(match method {
-            "basic.ack" => Self::Ack {
-                tag: reader.u64()?,
-                multiple: bit(reader.u8()?, 0),
-            },
+            "basic.ack" => Self::Ack { tag: reader.u64()?, multiple: bit(reader.u8()?, 0) },
             "basic.nack" => {
                 let (tag, bits) = (reader.u64()?, reader.u8()?);
-                Self::Nack {
-                    tag,
-                    multiple: bit(bits, 0),
-                    requeue: bit(bits, 1),
-                }
+                Self::Nack { tag, multiple: bit(bits, 0), requeue: bit(bits, 1) }
             }
-            "basic.reject" => Self::Reject {
-                tag: reader.u64()?,
-                requeue: bit(reader.u8()?, 0),
-            },
+            "basic.reject" => Self::Reject { tag: reader.u64()?, requeue: bit(reader.u8()?, 0) },
             "basic.qos" => {
                 let _size = reader.u32()?;
-                Self::Qos {
-                    prefetch: reader.u16()?,
-                    global: bit(reader.u8()?, 0),
-                }
+                Self::Qos { prefetch: reader.u16()?, global: bit(reader.u8()?, 0) }
             }
             "basic.consume" => {
                 let _ticket = reader.u16()?;
                 let (queue, consumer_tag, bits) = (reader.text()?, reader.text()?, reader.u8()?);
-                Self::Consume {
-                    queue,
-                    consumer_tag,
-                    no_ack: bit(bits, 1),
-                    exclusive: bit(bits, 2),
-                }
+                Self::Consume { queue, consumer_tag, no_ack: bit(bits, 1), exclusive: bit(bits, 2) }
             }
-            "basic.cancel" => Self::Cancel {
-                consumer_tag: reader.text()?,
-            },
+            "basic.cancel" => Self::Cancel { consumer_tag: reader.text()? },
             "basic.publish" => {
                 let _ticket = reader.u16()?;
                 let (exchange, routing_key) = (reader.text()?, reader.text()?);
-                Self::Publish {
-                    exchange,
-                    routing_key,
-                    mandatory: bit(reader.u8()?, 0),
-                }
+                Self::Publish { exchange, routing_key, mandatory: bit(reader.u8()?, 0) }
             }
             "basic.deliver" => {
                 let (consumer_tag, tag) = (reader.text()?, reader.u64()?);
-                Self::Deliver {
-                    consumer_tag,
-                    tag,
-                    redelivered: bit(reader.u8()?, 0),
-                }
+                Self::Deliver { consumer_tag, tag, redelivered: bit(reader.u8()?, 0) }
             }
             "queue.declare" => {
                 let _ticket = reader.u16()?;
-                Self::QueueDeclare {
-                    queue: reader.text()?,
-                    passive: bit(reader.u8()?, 0),
-                }
+                Self::QueueDeclare { queue: reader.text()?, passive: bit(reader.u8()?, 0) }
             }
-            "channel.close" | "connection.close" => Self::Close {
-                code: reader.u16()?,
-                text: reader.text()?,
-            },
+            "channel.close" | "connection.close" => {
+                Self::Close { code: reader.u16()?, text: reader.text()? }
+            }
             _ => Self::Other,
         })
     }

@@ -45,13 +45,7 @@ impl Proxy {
         let address = listener.local_addr().expect("a bound address");
         let state = Arc::<Mutex<State>>::default();
         let task = runtime().spawn(relay::accept(listener, broker, state.clone()));
-        Self {
-            url: url.to_owned(),
-            broker,
-            address,
-            state,
-            task,
-        }
+        Self { url: url.to_owned(), broker, address, state, task }
     }
 
     /// The URL that it was started with, leading through the proxy.
@@ -183,19 +177,12 @@ impl Proxy {
     fn once(&self, direction: Direction, method: &str, action: Action) -> Trigger {
         wire::method_id(method);
         let trigger = Trigger::new(method);
-        self.state().rules.push(Rule {
-            direction,
-            action,
-            trigger: trigger.clone(),
-        });
+        self.state().rules.push(Rule { direction, action, trigger: trigger.clone() });
         trigger
     }
 
     fn set_all(&self, flow: Flow) {
-        self.state()
-            .links
-            .iter_mut()
-            .for_each(|link| link.set(flow));
+        self.state().links.iter_mut().for_each(|link| link.set(flow));
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -212,16 +199,11 @@ impl Drop for Proxy {
 /// An AMQP URL at which nothing listens. This process holds the port, so nothing else can.
 pub fn refused_url() -> String {
     static SOCKET: LazyLock<TcpSocket> = LazyLock::new(bound_socket);
-    format!(
-        "amqp://guest:guest@{}",
-        SOCKET.local_addr().expect("a bound address")
-    )
+    format!("amqp://guest:guest@{}", SOCKET.local_addr().expect("a bound address"))
 }
 
 fn bound_socket() -> TcpSocket {
     let socket = TcpSocket::new_v4().expect("create a socket");
-    socket
-        .bind((Ipv4Addr::LOCALHOST, 0).into())
-        .expect("bind a loopback port");
+    socket.bind((Ipv4Addr::LOCALHOST, 0).into()).expect("bind a loopback port");
     socket
 }

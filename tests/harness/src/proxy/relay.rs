@@ -46,15 +46,8 @@ pub(super) async fn accept(listener: TcpListener, broker: SocketAddr, state: Arc
             Admission::Silence => Flow::Stalled,
         };
         let (sender, flow) = watch::channel(first);
-        let relay = Relay {
-            connection: locked.links.len(),
-            flow,
-            state: state.clone(),
-        };
-        locked.links.push(Link {
-            flow: sender,
-            open: first != Flow::Cut,
-        });
+        let relay = Relay { connection: locked.links.len(), flow, state: state.clone() };
+        locked.links.push(Link { flow: sender, open: first != Flow::Cut });
         relays.spawn(relay.run(client, broker));
     }
 }
@@ -106,11 +99,7 @@ impl Relay {
         mut to: WriteHalf<'_>,
     ) -> io::Result<End> {
         let mut flow = self.flow.clone();
-        let mut sieve = Sieve {
-            direction,
-            opaque: false,
-            last_message: None,
-        };
+        let mut sieve = Sieve { direction, opaque: false, last_message: None };
         let (mut input, mut output) = (Vec::new(), Vec::new());
         let mut hung_up = false;
         loop {
@@ -196,10 +185,7 @@ impl Sieve {
         let (kind, channel) = (reader.u8()?, reader.u16()?);
         let mut payload = Reader(reader.long()?);
         if kind != wire::METHOD {
-            let (_, left) = self
-                .last_message
-                .as_mut()
-                .filter(|(of, _)| *of == channel)?;
+            let (_, left) = self.last_message.as_mut().filter(|(of, _)| *of == channel)?;
             *left = match kind {
                 wire::HEADER => payload.body_size()?,
                 _ => left.saturating_sub(payload.0.len() as u64),

@@ -81,10 +81,7 @@ pub struct Trigger {
 
 impl Trigger {
     pub(super) fn new(method: &str) -> Self {
-        Self {
-            method: method.to_owned(),
-            fired: Arc::default(),
-        }
+        Self { method: method.to_owned(), fired: Arc::default() }
     }
 
     /// Whether the method has come.

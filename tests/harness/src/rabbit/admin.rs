@@ -18,11 +18,7 @@ pub struct Permissions<'a> {
 
 impl Permissions<'static> {
     /// Everything. Narrow it as in `Permissions { configure: "^$", ..Permissions::ALL }`.
-    pub const ALL: Self = Self {
-        configure: ".*",
-        write: ".*",
-        read: ".*",
-    };
+    pub const ALL: Self = Self { configure: ".*", write: ".*", read: ".*" };
 }
 
 /// A login for one virtual host.
@@ -49,75 +45,35 @@ impl Rabbit {
     pub async fn set_password(&self, name: &str, password: &str) -> User {
         let name = self.user_name(name);
         let login = escape(&name);
-        self.api(
-            "PUT",
-            &format!("users/{login}"),
-            json!({ "password": password, "tags": "" }),
-        )
-        .await;
-        let url = format!(
-            "amqp://{login}:{}@{}/{}",
-            escape(password),
-            self.address(),
-            self.vhost
-        );
-        User {
-            name,
-            password: password.to_owned(),
-            url,
-        }
+        self.api("PUT", &format!("users/{login}"), json!({ "password": password, "tags": "" }))
+            .await;
+        let url = format!("amqp://{login}:{}@{}/{}", escape(password), self.address(), self.vhost);
+        User { name, password: password.to_owned(), url }
     }
 
     /// Replaces a user's permissions. An open channel may go on doing what it has already done.
     pub async fn set_permissions(&self, name: &str, permissions: Permissions<'_>) {
-        let Permissions {
-            configure,
-            write,
-            read,
-        } = permissions;
-        let path = format!(
-            "permissions/{}/{}",
-            self.vhost,
-            escape(&self.user_name(name))
-        );
-        self.api(
-            "PUT",
-            &path,
-            json!({ "configure": configure, "write": write, "read": read }),
-        )
-        .await;
+        let Permissions { configure, write, read } = permissions;
+        let path = format!("permissions/{}/{}", self.vhost, escape(&self.user_name(name)));
+        self.api("PUT", &path, json!({ "configure": configure, "write": write, "read": read }))
+            .await;
     }
 
     /// Deletes a user, which also closes its connections.
     pub async fn delete_user(&self, name: &str) {
-        self.api(
-            "DELETE",
-            &format!("users/{}", escape(&self.user_name(name))),
-            Value::Null,
-        )
-        .await;
+        self.api("DELETE", &format!("users/{}", escape(&self.user_name(name))), Value::Null).await;
     }
 
     /// Sets a policy on the queues that match, as in
     /// `set_policy("full", "^orders$", json!({ "max-length": 1 }))`.
     pub async fn set_policy(&self, name: &str, pattern: &str, definition: Value) {
         let policy = json!({ "pattern": pattern, "definition": definition, "apply-to": "queues" });
-        self.api(
-            "PUT",
-            &format!("policies/{}/{}", self.vhost, escape(name)),
-            policy,
-        )
-        .await;
+        self.api("PUT", &format!("policies/{}/{}", self.vhost, escape(name)), policy).await;
     }
 
     /// Removes a policy.
     pub async fn clear_policy(&self, name: &str) {
-        self.api(
-            "DELETE",
-            &format!("policies/{}/{}", self.vhost, escape(name)),
-            Value::Null,
-        )
-        .await;
+        self.api("DELETE", &format!("policies/{}/{}", self.vhost, escape(name)), Value::Null).await;
     }
 
     fn user_name(&self, name: &str) -> String {

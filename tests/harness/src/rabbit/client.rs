@@ -21,10 +21,7 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn new(urls: Vec<String>) -> Self {
-        Self {
-            urls,
-            connection: Mutex::new(None),
-        }
+        Self { urls, connection: Mutex::new(None) }
     }
 
     /// A channel for one operation. Opening it proves that the connection lives, and an error on

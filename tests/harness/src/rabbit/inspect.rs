@@ -83,9 +83,7 @@ const JSON: &str = "
 impl Rabbit {
     /// The connections to this virtual host, apart from the harness's own.
     pub async fn list_connections(&self) -> Vec<ConnectionInfo> {
-        let rows = self
-            .over_connections("[maps:remove(pid, C) || C <- Connections]")
-            .await;
+        let rows = self.over_connections("[maps:remove(pid, C) || C <- Connections]").await;
         let info = |row: &Value| ConnectionInfo {
             name: text(&row["name"]),
             user: text(&row["user"]),
@@ -114,20 +112,12 @@ impl Rabbit {
             prefetch: number(&row["prefetch_count"]),
             confirms: row["confirm"] == true,
         };
-        self.over_connections(query)
-            .await
-            .iter()
-            .map(info)
-            .collect()
+        self.over_connections(query).await.iter().map(info).collect()
     }
 
     /// How many deliveries those channels have not settled, over all queues.
     pub async fn unacked(&self) -> u64 {
-        self.list_channels()
-            .await
-            .iter()
-            .map(|channel| channel.unacked)
-            .sum()
+        self.list_channels().await.iter().map(|channel| channel.unacked).sum()
     }
 
     /// Has the broker close those connections, as an operator would, and returns their number.
@@ -167,9 +157,7 @@ impl Rabbit {
              || Q <- rabbit_amqqueue:list(VHost)]";
         let info = |row: &Value| QueueInfo {
             name: text(&row["name"]),
-            kind: text(&row["type"])
-                .replace("rabbit_", "")
-                .replace("_queue", ""),
+            kind: text(&row["type"]).replace("rabbit_", "").replace("_queue", ""),
             durable: row["durable"] == true,
             exclusive: row["exclusive"] == true,
             auto_delete: row["auto_delete"] == true,
@@ -182,10 +170,7 @@ impl Rabbit {
 
     /// How one queue was declared, if it exists.
     pub async fn queue(&self, name: &str) -> Option<QueueInfo> {
-        self.list_queues()
-            .await
-            .into_iter()
-            .find(|queue| queue.name == name)
+        self.list_queues().await.into_iter().find(|queue| queue.name == name)
     }
 
     /// Runs a query in which `Connections` is a list of maps. One that closes meanwhile fails to
@@ -215,14 +200,9 @@ impl Rabbit {
 }
 
 fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .unwrap_or_else(|| panic!("not text: {value}"))
-        .to_owned()
+    value.as_str().unwrap_or_else(|| panic!("not text: {value}")).to_owned()
 }
 
 fn number(value: &Value) -> u64 {
-    value
-        .as_u64()
-        .unwrap_or_else(|| panic!("not a count: {value}"))
+    value.as_u64().unwrap_or_else(|| panic!("not a count: {value}"))
 }

@@ -24,8 +24,7 @@ impl Rabbit {
     /// Sends persistent messages to a queue, in order.
     pub async fn publish_many(&self, queue: &str, bodies: impl IntoIterator<Item: AsRef<[u8]>>) {
         let persistent = |body| (body, BasicProperties::default().with_delivery_mode(2));
-        self.publish_many_with("", queue, bodies.into_iter().map(persistent))
-            .await;
+        self.publish_many_with("", queue, bodies.into_iter().map(persistent)).await;
     }
 
     /// Sends one message with exactly these properties. The exchange `""` routes by queue name.
@@ -36,8 +35,7 @@ impl Rabbit {
         body: impl AsRef<[u8]>,
         properties: BasicProperties,
     ) {
-        self.publish_many_with(exchange, key, [(body, properties)])
-            .await;
+        self.publish_many_with(exchange, key, [(body, properties)]).await;
     }
 
     /// Sends messages, each with exactly its properties, in order.
@@ -50,10 +48,7 @@ impl Rabbit {
         let what = format!("publish to exchange {exchange:?} with key {key:?}");
         let channel = self.publisher.channel().await;
         expect(&what, channel.confirm_select(Default::default())).await;
-        let options = BasicPublishOptions {
-            mandatory: true,
-            ..Default::default()
-        };
+        let options = BasicPublishOptions { mandatory: true, ..Default::default() };
         let mut pending = VecDeque::new();
         for (body, properties) in messages {
             let call = channel.basic_publish(
@@ -98,9 +93,7 @@ impl Rabbit {
     pub async fn receive(&self, queue: &str) -> Delivery {
         let what = format!("a message in {queue}");
         eventually(&what, || async { self.ready(queue).await > 0 }).await;
-        self.get(queue)
-            .await
-            .expect("nobody else takes the message")
+        self.get(queue).await.expect("nobody else takes the message")
     }
 }
 

@@ -71,8 +71,7 @@ impl Rabbit {
             node.start().await;
             node.memory_alarm(false).await;
             *turn = None;
-            node.api("DELETE", &format!("vhosts/{previous}"), Value::Null)
-                .await;
+            node.api("DELETE", &format!("vhosts/{previous}"), Value::Null).await;
         }
         Self::create(&script, Tenure::Exclusive(turn)).await
     }
@@ -87,16 +86,11 @@ impl Rabbit {
         let vhost = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let nodes = Node::all(script);
         // The broker gives the creator of a virtual host every permission on it.
-        nodes[0]
-            .api("PUT", &format!("vhosts/{vhost}"), json!({}))
-            .await;
+        nodes[0].api("PUT", &format!("vhosts/{vhost}"), json!({})).await;
         if let Tenure::Exclusive(turn) = &mut tenure {
             **turn = Some(vhost.clone());
         }
-        let urls: Vec<_> = nodes
-            .iter()
-            .map(|node| guest_url(node.address(), &vhost))
-            .collect();
+        let urls: Vec<_> = nodes.iter().map(|node| guest_url(node.address(), &vhost)).collect();
         Self {
             nodes,
             vhost,
@@ -144,14 +138,8 @@ impl Rabbit {
     pub async fn version(&self) -> (u32, u32, u32) {
         let version = self.eval("list_to_binary(rabbit_misc:version())").await;
         let text = version.as_str().unwrap_or_default();
-        let mut parts = text
-            .split(['.', '-', '+'])
-            .map_while(|part| part.parse().ok());
-        let mut next = || {
-            parts
-                .next()
-                .unwrap_or_else(|| panic!("an odd version: {version}"))
-        };
+        let mut parts = text.split(['.', '-', '+']).map_while(|part| part.parse().ok());
+        let mut next = || parts.next().unwrap_or_else(|| panic!("an odd version: {version}"));
         (next(), next(), next())
     }
 
@@ -182,10 +170,7 @@ impl Rabbit {
 
     fn own_node(&self) -> &Node {
         let shared = matches!(self.tenure, Tenure::Shared);
-        assert!(
-            !shared,
-            "other tests use this broker; disturb `Rabbit::exclusive()` instead"
-        );
+        assert!(!shared, "other tests use this broker; disturb `Rabbit::exclusive()` instead");
         self.node()
     }
 

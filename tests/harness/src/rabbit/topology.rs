@@ -12,9 +12,7 @@ use super::{Rabbit, client::expect};
 
 /// Turns a JSON object into arguments or headers. Integers become 64-bit and text long strings.
 pub fn table(object: Value) -> FieldTable {
-    let Value::Object(entries) = object else {
-        panic!("not a JSON object: {object}")
-    };
+    let Value::Object(entries) = object else { panic!("not a JSON object: {object}") };
     let mut table = FieldTable::default();
     for (name, value) in entries {
         table.insert(name.into(), field(value));
@@ -46,31 +44,25 @@ impl Rabbit {
 
     /// Declares a durable classic queue.
     pub async fn declare_classic(&self, queue: &str) {
-        self.declare(queue, json!({ "x-queue-type": "classic" }))
-            .await;
+        self.declare(queue, json!({ "x-queue-type": "classic" })).await;
     }
 
     /// Declares a quorum queue.
     pub async fn declare_quorum(&self, queue: &str) {
-        self.declare(queue, json!({ "x-queue-type": "quorum" }))
-            .await;
+        self.declare(queue, json!({ "x-queue-type": "quorum" })).await;
     }
 
     /// Declares a stream.
     pub async fn declare_stream(&self, queue: &str) {
-        self.declare(queue, json!({ "x-queue-type": "stream" }))
-            .await;
+        self.declare(queue, json!({ "x-queue-type": "stream" })).await;
     }
 
     /// Declares a durable queue, as in
     /// `declare("q", json!({ "x-queue-type": "quorum", "x-delivery-limit": 3 }))`.
     pub async fn declare(&self, queue: &str, arguments: Value) {
         let channel = self.channel().await;
-        let call = channel.queue_declare(
-            queue.into(),
-            QueueDeclareOptions::durable(),
-            table(arguments),
-        );
+        let call =
+            channel.queue_declare(queue.into(), QueueDeclareOptions::durable(), table(arguments));
         expect(&format!("declare {queue}"), call).await;
     }
 
@@ -92,10 +84,7 @@ impl Rabbit {
     pub async fn declare_exchange(&self, exchange: &str, kind: &str) {
         let channel = self.channel().await;
         let kind = ExchangeKind::Custom(kind.to_owned());
-        let options = ExchangeDeclareOptions {
-            durable: true,
-            ..Default::default()
-        };
+        let options = ExchangeDeclareOptions { durable: true, ..Default::default() };
         let call = channel.exchange_declare(exchange.into(), kind, options, Default::default());
         expect(&format!("declare {exchange}"), call).await;
     }
@@ -111,25 +100,16 @@ impl Rabbit {
     pub async fn bind(&self, queue: &str, exchange: &str, key: &str) {
         let channel = self.channel().await;
         let (options, arguments) = Default::default();
-        let call = channel.queue_bind(
-            queue.into(),
-            exchange.into(),
-            key.into(),
-            options,
-            arguments,
-        );
+        let call =
+            channel.queue_bind(queue.into(), exchange.into(), key.into(), options, arguments);
         expect(&format!("bind {queue} to {exchange}"), call).await;
     }
 
     /// Removes a binding.
     pub async fn unbind(&self, queue: &str, exchange: &str, key: &str) {
         let channel = self.channel().await;
-        let call = channel.queue_unbind(
-            queue.into(),
-            exchange.into(),
-            key.into(),
-            Default::default(),
-        );
+        let call =
+            channel.queue_unbind(queue.into(), exchange.into(), key.into(), Default::default());
         expect(&format!("unbind {queue} from {exchange}"), call).await;
     }
 
@@ -143,26 +123,19 @@ impl Rabbit {
     /// A missing queue has none, so that a test can poll one that is made at first need. The
     /// broker refuses to count another connection's exclusive queue.
     pub async fn ready(&self, queue: &str) -> u32 {
-        self.probe(queue)
-            .await
-            .map_or(0, |queue| queue.message_count())
+        self.probe(queue).await.map_or(0, |queue| queue.message_count())
     }
 
     /// How many consumers a queue has. The remarks on [`ready`](Self::ready) apply.
     pub async fn consumers(&self, queue: &str) -> u32 {
-        self.probe(queue)
-            .await
-            .map_or(0, |queue| queue.consumer_count())
+        self.probe(queue).await.map_or(0, |queue| queue.consumer_count())
     }
 
     async fn probe(&self, queue: &str) -> Option<Queue> {
         let channel = self.channel().await;
         let options = QueueDeclareOptions::default().passive();
         let call = async {
-            match channel
-                .queue_declare(queue.into(), options, Default::default())
-                .await
-            {
+            match channel.queue_declare(queue.into(), options, Default::default()).await {
                 Err(error) if is_not_found(&error) => Ok(None),
                 outcome => outcome.map(Some),
             }

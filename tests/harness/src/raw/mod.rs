@@ -43,21 +43,14 @@ pub struct RawClient(BufStream<TcpStream>);
 
 impl RawClient {
     pub(crate) async fn connect(address: SocketAddr, vhost: &str) -> Self {
-        let socket = TcpStream::connect(address)
-            .await
-            .expect("connect to the broker");
+        let socket = TcpStream::connect(address).await.expect("connect to the broker");
         socket.set_nodelay(true).expect("set TCP_NODELAY");
         let mut client = Self(BufStream::new(socket));
         client.write(wire::PROTOCOL_HEADER).await;
         client.expect("connection.start").await;
 
         let mut login = Vec::new();
-        put_long(
-            &mut login,
-            RawTable::new()
-                .string("connection_name", CONNECTION_NAME)
-                .as_bytes(),
-        );
+        put_long(&mut login, RawTable::new().string("connection_name", CONNECTION_NAME).as_bytes());
         put_short(&mut login, b"PLAIN");
         put_long(&mut login, b"\0guest\0guest");
         put_short(&mut login, b"en_US");
@@ -89,13 +82,8 @@ impl RawClient {
         properties: &RawProperties,
         body: impl AsRef<[u8]>,
     ) {
-        self.publish_encoded(
-            exchange,
-            routing_key.as_ref(),
-            &properties.encode(),
-            body.as_ref(),
-        )
-        .await;
+        self.publish_encoded(exchange, routing_key.as_ref(), &properties.encode(), body.as_ref())
+            .await;
     }
 
     /// Like [`publish`](Self::publish), with the property flags and list already encoded.
@@ -150,12 +138,7 @@ impl RawClient {
         while (body.len() as u64) < size {
             body.extend(self.read_frame().await);
         }
-        Some(RawMessage {
-            exchange,
-            routing_key,
-            properties,
-            body,
-        })
+        Some(RawMessage { exchange, routing_key, properties, body })
     }
 
     async fn send(&mut self, channel: u16, name: &str, arguments: &[u8]) {
@@ -166,11 +149,7 @@ impl RawClient {
 
     async fn expect(&mut self, wanted: &str) -> Vec<u8> {
         let (name, fields) = self.next_method().await;
-        assert!(
-            name == wanted,
-            "wanted {wanted}, got {name}: {}",
-            fields.escape_ascii()
-        );
+        assert!(name == wanted, "wanted {wanted}, got {name}: {}", fields.escape_ascii());
         fields
     }
 
@@ -178,11 +157,7 @@ impl RawClient {
         let payload = self.read_frame().await;
         let mut reader = Reader(&payload);
         let name = reader.method().expect("a method frame");
-        assert!(
-            !name.ends_with(".close"),
-            "{name}: {}",
-            reader.0.escape_ascii()
-        );
+        assert!(!name.ends_with(".close"), "{name}: {}", reader.0.escape_ascii());
         (name, reader.0.to_vec())
     }
 
@@ -195,9 +170,7 @@ impl RawClient {
     }
 
     async fn write(&mut self, bytes: &[u8]) {
-        within(PATIENCE, self.0.write_all(bytes))
-            .await
-            .expect("write to the broker");
+        within(PATIENCE, self.0.write_all(bytes)).await.expect("write to the broker");
     }
 
     /// Flushes what was written, and returns the payload of the next frame.

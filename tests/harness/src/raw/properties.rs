@@ -120,8 +120,7 @@ impl RawProperties {
         // The class, the weight and the body size come before the properties.
         const BEFORE: usize = 12;
         let pad = |length| {
-            self.clone()
-                .with_headers(self.headers().string("padding", vec![b'x'; length]))
+            self.clone().with_headers(self.headers().string("padding", vec![b'x'; length]))
         };
         let least = FRAME_OVERHEAD + BEFORE + pad(0).encode().len();
         pad(frame_size.checked_sub(least).expect("room for the padding"))
@@ -129,10 +128,7 @@ impl RawProperties {
 
     /// The property flags and list, as they go on the wire.
     pub fn encode(&self) -> Vec<u8> {
-        let flags = self
-            .0
-            .keys()
-            .fold(0_u16, |flags, place| flags | (0x8000 >> place));
+        let flags = self.0.keys().fold(0_u16, |flags, place| flags | (0x8000 >> place));
         let mut out = flags.to_be_bytes().to_vec();
         for (&place, value) in &self.0 {
             match place {

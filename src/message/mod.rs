@@ -1,0 +1,233 @@
+//! Messages as plain data: headers, properties and a body.
+
+mod body;
+mod compression;
+mod destination;
+mod fragments;
+mod headers;
+mod quality;
+mod text;
+mod value;
+pub(crate) mod wire;
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+
+pub(crate) use self::{
+    compression::DEFAULT_INFLATE_LIMIT,
+    destination::{DIRECT_REPLY_TO, TOPIC_EXCHANGE},
+    fragments::FRAGMENT,
+    text::{MAX_NAME, Text},
+};
+pub use self::{
+    destination::Destination,
+    headers::Headers,
+    quality::{DeliveryMode, Priority},
+    value::{HeaderValue, OpaqueValue},
+};
+
+/// How often a quorum queue has had a delivery returned.
+pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
+
+/// A message: the JMS headers, the AMQP properties, user headers and a body.
+///
+/// ```
+/// # use rabbit_listener::{Message, Priority};
+/// # use std::time::Duration;
+/// let message = Message::text("hello")
+///     .with_id("greeting-1")
+///     .with_priority(Priority::EXPEDITED)
+///     .with_ttl(Duration::from_secs(60))
+///     .with_header("tenant", "acme");
+/// assert_eq!(message.to_text()?, "hello");
+/// # Ok::<(), rabbit_listener::Error>(())
+/// ```
+///
+/// What is left unset comes from the [`Publisher`](crate::Publisher). Another client can put any
+/// bytes in a text property. The getters show U+FFFD for those that are not UTF-8, and the message
+/// keeps the exact bytes when it is sent on.
+#[derive(Clone, Default, PartialEq)]
+pub struct Message {
+    pub(crate) body: Bytes,
+    pub(crate) headers: Headers,
+    pub(crate) destination: Option<Box<Destination>>,
+    pub(crate) delivery_mode: Option<DeliveryMode>,
+    pub(crate) priority: Option<Priority>,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) timestamp: Option<u64>,
+    pub(crate) id: Option<Text>,
+    pub(crate) correlation_id: Option<Text>,
+    pub(crate) reply_to: Option<Text>,
+    pub(crate) message_type: Option<Text>,
+    pub(crate) user_id: Option<Text>,
+    pub(crate) app_id: Option<Text>,
+    pub(crate) content_type: Option<Text>,
+    pub(crate) content_encoding: Option<Text>,
+}
+
+macro_rules! text_properties {
+    ($($(#[$doc:meta])* $field:ident, $setter:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $field(&self) -> Option<&str> {
+            self.$field.as_ref().map(Text::as_str)
+        }
+
+        #[doc = concat!("Sets [`", stringify!($field), "`](Self::", stringify!($field), "), which holds up to 255 bytes.")]
+        #[must_use]
+        pub fn $setter(mut self, value: impl Into<String>) -> Self {
+            self.$field = Some(value.into().into());
+            self
+        }
+    )*};
+}
+
+impl Message {
+    text_properties! {
+        /// The message id. A send generates a UUIDv7 for a message that has none.
+        id, with_id;
+        /// The id that ties a reply to its request.
+        correlation_id, with_correlation_id;
+        /// The `type` property, which [`Router::by_type`](crate::Router::by_type) dispatches on.
+        message_type, with_message_type;
+        /// The sender's login. The broker refuses a message that names anyone else.
+        user_id, with_user_id;
+        /// The application that sent the message.
+        app_id, with_app_id;
+        /// The MIME type of the body.
+        content_type, with_content_type;
+        /// The compression of the body, its charset, or both, as in `gzip, UTF-8`.
+        content_encoding, with_content_encoding;
+    }
+
+    /// The body.
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// Replaces the body and keeps everything else.
+    #[must_use]
+    pub fn with_body(self, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
+    /// The user headers.
+    pub fn headers(&self) -> &Headers {
+        &self.headers
+    }
+
+    /// The user headers, to change them.
+    pub fn headers_mut(&mut self) -> &mut Headers {
+        &mut self.headers
+    }
+
+    /// Sets a user header.
+    #[must_use]
+    pub fn with_header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+        self.headers.insert(name, value);
+        self
+    }
+
+    /// Sets where the message goes when its send names no destination.
+    #[must_use]
+    pub fn with_destination(self, destination: Destination) -> Self {
+        Self { destination: Some(Box::new(destination)), ..self }
+    }
+
+    /// The delivery mode, if one is set. The broker treats a message without one as transient.
+    pub fn delivery_mode(&self) -> Option<DeliveryMode> {
+        self.delivery_mode
+    }
+
+    /// Sets the delivery mode.
+    #[must_use]
+    pub fn with_delivery_mode(self, mode: DeliveryMode) -> Self {
+        Self { delivery_mode: Some(mode), ..self }
+    }
+
+    /// The priority, which is [`Priority::NORMAL`] if none is set.
+    pub fn priority(&self) -> Priority {
+        self.priority.unwrap_or_default()
+    }
+
+    /// Sets the priority.
+    #[must_use]
+    pub fn with_priority(self, priority: Priority) -> Self {
+        Self { priority: Some(priority), ..self }
+    }
+
+    /// How long the message may wait in a queue, or `None` if it never expires.
+    pub fn ttl(&self) -> Option<Duration> {
+        self.ttl.filter(|ttl| !ttl.is_zero())
+    }
+
+    /// Sets the time to live, rounded up to a millisecond and at most ten years. As in JMS, zero
+    /// means that the message never expires, whatever its publisher's default.
+    #[must_use]
+    pub fn with_ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
+    }
+
+    /// When the message was sent, to the second.
+    pub fn timestamp(&self) -> Option<SystemTime> {
+        value::from_unix(self.timestamp?)
+    }
+
+    /// Sets the timestamp, which a send otherwise takes from the clock.
+    #[must_use]
+    pub fn with_timestamp(mut self, time: SystemTime) -> Self {
+        self.timestamp = Some(value::to_unix(time));
+        self
+    }
+
+    /// Where the sender wants a reply. As in Spring AMQP, `exchange/key` names an exchange.
+    pub fn reply_to(&self) -> Option<Destination> {
+        let address =
+            self.reply_to.as_ref().filter(|address| !address.as_str().trim().is_empty())?;
+        Some(Destination::from_address(address.as_bytes()))
+    }
+
+    /// Sets where a reply should go.
+    #[must_use]
+    pub fn with_reply_to(self, destination: Destination) -> Self {
+        Self { reply_to: Some(destination.to_address()), ..self }
+    }
+
+    /// Fills in what every new message gets.
+    pub(crate) fn stamp(&mut self) {
+        self.delivery_mode.get_or_insert_default();
+        self.priority.get_or_insert_default();
+        self.timestamp.get_or_insert_with(|| value::to_unix(SystemTime::now()));
+        self.id.get_or_insert_with(|| unique_id().into());
+        // A forwarded delivery must not bring the count of the queue that it came from.
+        self.headers.remove(DELIVERY_COUNT);
+    }
+}
+
+pub(crate) fn unique_id() -> String {
+    uuid::Uuid::now_v7().hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()).to_owned()
+}
+
+/// A duration in whole milliseconds, rounded up so that a short one never becomes zero.
+pub(crate) fn millis(duration: Duration) -> i64 {
+    i64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(i64::MAX)
+}
+
+/// RabbitMQ closes the channel over a longer time to live.
+pub(crate) const MAX_TTL: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+// Shows neither the body nor the values of headers, which must not reach logs.
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("id", &self.id)
+            .field("type", &self.message_type)
+            .field("content_type", &self.content_type)
+            .field("headers", &self.headers.iter().map(|(name, _)| name).collect::<Vec<_>>())
+            .field("body_bytes", &self.body.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,204 @@
+//! Queues.
+
+use std::time::Duration;
+
+use super::Binding;
+use crate::message::{
+    Destination, HeaderValue, Headers, Priority, TOPIC_EXCHANGE, millis, unique_id,
+};
+
+const DELIVERY_LIMIT: &str = "x-delivery-limit";
+const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Existing,
+    Classic,
+    Quorum,
+    Temporary,
+}
+
+/// What a full queue does with one more message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Overflow {
+    /// Drops or dead-letters its oldest message. This is the broker's default.
+    DropHead,
+    /// Refuses the send.
+    RejectPublish,
+    /// Refuses the send, and dead-letters the message. Classic queues only.
+    RejectPublishDeadLetter,
+}
+
+/// A queue, with its arguments and bindings.
+///
+/// A string converts to a queue that someone else has declared, which is used and never declared.
+///
+/// ```
+/// # use rabbit_listener::Queue;
+/// Queue::quorum("billing").subscribe("orders.*.created"); // a durable subscription
+/// Queue::temporary().subscribe("prices.#"); // one that ends with its container
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Queue {
+    name: String,
+    kind: Kind,
+    pub(crate) arguments: Headers,
+    pub(crate) bindings: Vec<Binding>,
+}
+
+impl Queue {
+    /// A durable, replicated queue. It counts deliveries, which lets a container park a message
+    /// that kills the process.
+    pub fn quorum(name: impl Into<String>) -> Self {
+        Self::new(name.into(), Kind::Quorum).argument("x-queue-type", "quorum")
+    }
+
+    /// A durable queue on one node.
+    pub fn classic(name: impl Into<String>) -> Self {
+        Self::new(name.into(), Kind::Classic).argument("x-queue-type", "classic")
+    }
+
+    /// A queue with a generated name that lives as long as its container's connection. After a
+    /// reconnect it is declared again under the same name, empty. Its failed messages are logged
+    /// and rejected, not parked.
+    pub fn temporary() -> Self {
+        Self { kind: Kind::Temporary, ..Self::classic(format!("temporary.{}", unique_id())) }
+    }
+
+    fn new(name: String, kind: Kind) -> Self {
+        Self { name, kind, arguments: Headers::new(), bindings: Vec::new() }
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Binds the queue to `exchange`. Use a [`Binding`] to match on headers.
+    pub fn bind(mut self, exchange: impl Into<String>, key: impl Into<String>) -> Self {
+        self.bindings.push(Binding::queue(&self.name, exchange).key(key));
+        self
+    }
+
+    /// Receives what is sent to the [topics](Destination::topic) that match `pattern`, in which `*`
+    /// stands for one word and `#` for any number.
+    pub fn subscribe(self, pattern: impl Into<String>) -> Self {
+        self.bind(TOPIC_EXCHANGE, pattern)
+    }
+
+    /// Delivers higher priorities first. A quorum queue needs no argument for that: from RabbitMQ
+    /// 4.0 on, it favours expedited messages.
+    pub fn priorities(self) -> Self {
+        match self.kind {
+            Kind::Quorum => self,
+            _ => self.argument("x-max-priority", i32::from(Priority::HIGHEST.level())),
+        }
+    }
+
+    /// Delivers to one consumer at a time, while the others stand by.
+    pub fn single_active_consumer(self) -> Self {
+        self.argument("x-single-active-consumer", true)
+    }
+
+    /// Expires the messages that have waited this long. Zero means never.
+    pub fn message_ttl(self, ttl: Duration) -> Self {
+        self.duration("x-message-ttl", ttl)
+    }
+
+    /// Deletes the queue when it has been unused this long. Zero means never.
+    pub fn expires(self, unused: Duration) -> Self {
+        self.duration("x-expires", unused)
+    }
+
+    /// Limits the number of waiting messages; see [`overflow`](Self::overflow).
+    pub fn max_length(self, messages: u64) -> Self {
+        self.count("x-max-length", messages)
+    }
+
+    /// Limits the total size of the waiting bodies; see [`overflow`](Self::overflow).
+    pub fn max_length_bytes(self, bytes: u64) -> Self {
+        self.count("x-max-length-bytes", bytes)
+    }
+
+    /// Sets what the queue does when it is full.
+    pub fn overflow(self, overflow: Overflow) -> Self {
+        let name = match overflow {
+            Overflow::DropHead => "drop-head",
+            Overflow::RejectPublish => "reject-publish",
+            Overflow::RejectPublishDeadLetter => "reject-publish-dlx",
+        };
+        self.argument("x-overflow", name)
+    }
+
+    /// Sends rejected and expired messages to `exchange`, with their own routing keys.
+    pub fn dead_letter_exchange(self, exchange: impl Into<String>) -> Self {
+        self.argument(DEAD_LETTER_EXCHANGE, exchange.into())
+    }
+
+    /// Sends rejected and expired messages to `destination`.
+    pub fn dead_letter_to(self, destination: Destination) -> Self {
+        self.dead_letter_exchange(destination.exchange_name())
+            .argument("x-dead-letter-routing-key", destination.routing_key())
+    }
+
+    /// Has a quorum queue drop or dead-letter a message that was returned more often than this.
+    pub fn delivery_limit(self, returns: u32) -> Self {
+        self.count(DELIVERY_LIMIT, returns.into())
+    }
+
+    /// Sets any other argument.
+    pub fn argument(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+        self.arguments.insert(name, value);
+        self
+    }
+
+    fn count(self, name: &str, count: u64) -> Self {
+        self.argument(name, i64::try_from(count).unwrap_or(i64::MAX))
+    }
+
+    fn duration(mut self, name: &str, duration: Duration) -> Self {
+        self.arguments.remove(name);
+        if duration.is_zero() { self } else { self.argument(name, millis(duration)) }
+    }
+
+    /// Whether it is ours to declare.
+    pub(crate) fn is_declared(&self) -> bool {
+        self.kind != Kind::Existing
+    }
+
+    pub(crate) fn is_temporary(&self) -> bool {
+        self.kind == Kind::Temporary
+    }
+
+    pub(crate) fn is_quorum(&self) -> bool {
+        self.kind == Kind::Quorum
+    }
+
+    pub(crate) fn known_delivery_limit(&self) -> Option<u32> {
+        self.arguments.get_int(DELIVERY_LIMIT)
+    }
+
+    pub(crate) fn dead_letters(&self) -> bool {
+        self.arguments.get(DEAD_LETTER_EXCHANGE).is_some()
+    }
+}
+
+impl From<String> for Queue {
+    fn from(name: String) -> Self {
+        Self::new(name, Kind::Existing)
+    }
+}
+
+impl From<&str> for Queue {
+    fn from(name: &str) -> Self {
+        name.to_owned().into()
+    }
+}
+
+impl From<&String> for Queue {
+    fn from(name: &String) -> Self {
+        name.clone().into()
+    }
+}
