@@ -1,0 +1,51 @@
+//! Opens the socket.
+
+use std::fmt;
+
+use tokio::net::TcpStream;
+use tokio_rustls::rustls::pki_types::ServerName;
+
+use super::{TlsConnector, fault, outbox::Writer, socket::Reader};
+use crate::{Error, ErrorKind};
+
+/// A broker's host and port.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Endpoint {
+    /// An IPv6 address has no brackets here.
+    pub(crate) host: String,
+    pub(crate) port: u16,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+/// Looks the host up afresh, and tries each of its addresses.
+pub(super) async fn dial(
+    endpoint: &Endpoint,
+    tls: Option<&TlsConnector>,
+) -> Result<(Reader, Writer), Error> {
+    let unreachable = |error| fault::from_io("it cannot be reached", error);
+    let tcp =
+        TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await.map_err(unreachable)?;
+    tcp.set_nodelay(true).map_err(unreachable)?;
+    let Some(tls) = tls else {
+        let (reader, writer) = tcp.into_split();
+        return Ok((Box::new(reader), Box::new(writer)));
+    };
+    let name = ServerName::try_from(endpoint.host.clone()).map_err(|error| {
+        Error::caused(ErrorKind::Tls, "no certificate can be checked against this host", error)
+    })?;
+    let stream = tls.connect(name, tcp).await.map_err(|error| {
+        Error::caused(
+            ErrorKind::Tls,
+            "the TLS handshake failed (does this port use TLS, and is its CA trusted?)",
+            error,
+        )
+    })?;
+    let (reader, writer) = tokio::io::split(stream);
+    Ok((Box::new(reader), Box::new(writer)))
+}

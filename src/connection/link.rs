@@ -1,0 +1,129 @@
+//! A connection that is opened again when it is next needed.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::Connector;
+use crate::{
+    Error, ErrorKind,
+    amqp::{Channel, Connection, Inbox, OnBlocked},
+    util::lock,
+};
+
+/// Callers that ask this soon after a failed round share its error, so that a hundred workers do
+/// not make a hundred attempts.
+const FAILURE_SHARED_FOR: Duration = Duration::from_millis(200);
+
+/// Its users do the pacing: each call makes at most one round of the addresses.
+pub(crate) struct Link {
+    pub(crate) connector: Arc<Connector>,
+    role: String,
+    on_blocked: OnBlocked,
+    current: Mutex<Option<Arc<Connection>>>,
+    dialler: tokio::sync::Mutex<Dialler>,
+    closed: CancellationToken,
+}
+
+struct Dialler {
+    /// The addresses, with the one to try next at the front.
+    order: Vec<usize>,
+    failure: Option<(Instant, Error)>,
+}
+
+impl Link {
+    pub(crate) fn new(connector: &Arc<Connector>, role: impl Into<String>) -> Self {
+        Self {
+            connector: Arc::clone(connector),
+            role: role.into(),
+            on_blocked: Arc::new(|_| {}),
+            current: Mutex::new(None),
+            dialler: Dialler { order: connector.order(), failure: None }.into(),
+            closed: CancellationToken::new(),
+        }
+    }
+
+    pub(crate) fn on_blocked(self, on_blocked: OnBlocked) -> Self {
+        Self { on_blocked, ..self }
+    }
+
+    pub(crate) async fn connection(&self) -> Result<Arc<Connection>, Error> {
+        let closed = || Error::new(ErrorKind::Closed, "the broker handle is closed");
+        self.closed.run_until_cancelled(self.reconnect()).await.unwrap_or_else(|| Err(closed()))
+    }
+
+    /// Opens a channel whose inbox holds up to `capacity` events.
+    pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
+        self.connection().await?.channel(capacity).await
+    }
+
+    /// Does one job on a channel of its own, so that a refusal harms nothing else.
+    pub(crate) async fn with_channel<T>(
+        &self,
+        job: impl AsyncFnOnce(&Channel) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (channel, _inbox) = self.channel(1).await?;
+        job(&channel).await
+    }
+
+    pub(crate) fn blocked(&self) -> Option<String> {
+        self.live()?.blocked()
+    }
+
+    /// Cancelled when the link is closed.
+    pub(crate) fn closed(&self) -> CancellationToken {
+        self.closed.clone()
+    }
+
+    /// Closes the connection for good.
+    pub(crate) async fn close(&self) {
+        self.closed.cancel();
+        let current = lock(&self.current).take();
+        if let Some(connection) = current {
+            connection.close().await;
+        }
+    }
+
+    fn live(&self) -> Option<Arc<Connection>> {
+        lock(&self.current).clone().filter(|connection| connection.is_open())
+    }
+
+    async fn reconnect(&self) -> Result<Arc<Connection>, Error> {
+        let mut dialler = self.dialler.lock().await;
+        if let Some(connection) = self.live() {
+            return Ok(connection);
+        }
+        if let Some((_, error)) =
+            dialler.failure.as_ref().filter(|(at, _)| at.elapsed() < FAILURE_SHARED_FOR)
+        {
+            return Err(error.clone());
+        }
+        let mut errors = Vec::new();
+        for _ in 0..dialler.order.len() {
+            let address = dialler.order[0];
+            // Even an address that answers goes to the back: if its connection dies, suspect it.
+            dialler.order.rotate_left(1);
+            match self.connector.connect(address, &self.role, Arc::clone(&self.on_blocked)).await {
+                Ok(connection) => return Ok(Arc::clone(lock(&self.current).insert(connection))),
+                Err(error) => errors.push(error),
+            }
+        }
+        // A node that answered and refused says more than one that is down.
+        errors.sort_by_cached_key(|error| {
+            (matches!(error.kind(), ErrorKind::Connection | ErrorKind::Timeout), error.to_string())
+        });
+        let error = match errors.as_slice() {
+            [only] => only.clone(),
+            all => Error::new(
+                all[0].kind(),
+                all.iter().map(Error::to_string).collect::<Vec<_>>().join("; "),
+            ),
+        };
+        dialler.failure = Some((Instant::now(), error.clone()));
+        Err(error)
+    }
+}

@@ -1,0 +1,87 @@
+//! Metrics. Their labels are queue names and fixed words, never anything from a message.
+//!
+//! Handles are made once, so without a recorder each update is one untaken branch.
+
+use metrics::{
+    Counter, Gauge, Histogram, Unit, counter, describe_counter, describe_gauge, describe_histogram,
+    gauge, histogram,
+};
+
+use crate::ErrorKind;
+
+#[derive(Debug)]
+pub(crate) struct QueueMeters {
+    pub(crate) received: Counter,
+    pub(crate) acked: Counter,
+    pub(crate) retried: Counter,
+    pub(crate) delayed: Counter,
+    pub(crate) parked: Counter,
+    pub(crate) rejected: Counter,
+    pub(crate) requeued: Counter,
+    pub(crate) discarded: Counter,
+    pub(crate) consumer_failures: Counter,
+    pub(crate) call_duration: Histogram,
+    pub(crate) workers: Gauge,
+    pub(crate) in_flight: Gauge,
+}
+
+impl QueueMeters {
+    /// The name of a temporary queue is random, so it is passed as `None` and not used as a label.
+    pub(crate) fn new(queue: Option<&str>) -> Self {
+        const RECEIVED: &str = "rabbit_listener_received_total";
+        const OUTCOMES: &str = "rabbit_listener_outcomes_total";
+        const FAILURES: &str = "rabbit_listener_consumer_failures_total";
+        const DURATION: &str = "rabbit_listener_call_duration_seconds";
+        const WORKERS: &str = "rabbit_listener_workers";
+        const IN_FLIGHT: &str = "rabbit_listener_in_flight";
+        describe_counter!(RECEIVED, "Deliveries received from the broker");
+        describe_counter!(OUTCOMES, "What was done with a delivery after an attempt");
+        describe_counter!(FAILURES, "Subscriptions lost or refused");
+        describe_histogram!(DURATION, Unit::Seconds, "Duration of a listener call");
+        describe_gauge!(WORKERS, "Subscribed workers");
+        describe_gauge!(IN_FLIGHT, "Deliveries in a listener call");
+
+        let queue = queue.unwrap_or("(temporary)").to_owned();
+        let outcome = |outcome| counter!(OUTCOMES, "queue" => queue.clone(), "outcome" => outcome);
+        let labels = [("queue", queue.clone())];
+        Self {
+            received: counter!(RECEIVED, &labels),
+            acked: outcome("acked"),
+            retried: outcome("retried"),
+            delayed: outcome("delayed"),
+            parked: outcome("parked"),
+            rejected: outcome("rejected"),
+            requeued: outcome("requeued"),
+            discarded: outcome("discarded"),
+            consumer_failures: counter!(FAILURES, &labels),
+            call_duration: histogram!(DURATION, &labels),
+            workers: gauge!(WORKERS, &labels),
+            in_flight: gauge!(IN_FLIGHT, &labels),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct SendMeters {
+    confirmed: Counter,
+}
+
+impl SendMeters {
+    const SENT: &str = "rabbit_listener_sends_total";
+
+    pub(crate) fn new() -> Self {
+        describe_counter!(Self::SENT, "Sends, by how they ended");
+        Self { confirmed: counter!(Self::SENT, "outcome" => "confirmed") }
+    }
+
+    pub(crate) fn count(&self, failure: Option<ErrorKind>) {
+        let outcome = match failure {
+            None => return self.confirmed.increment(1),
+            Some(ErrorKind::Unroutable) => "unroutable",
+            Some(ErrorKind::NotSent) => "not_sent",
+            Some(ErrorKind::Unknown) => "unknown",
+            Some(_) => "refused",
+        };
+        counter!(Self::SENT, "outcome" => outcome).increment(1);
+    }
+}

@@ -1,0 +1,16 @@
+//! What the library tells the outside: events, spans, metrics and logs.
+
+mod events;
+mod meters;
+mod propagation;
+mod spans;
+mod throttle;
+
+pub use self::events::Event;
+pub(crate) use self::{
+    events::Events,
+    meters::{QueueMeters, SendMeters},
+    propagation::inject,
+    spans::{process_span, record_batch, record_error, send_span},
+    throttle::Throttle,
+};
