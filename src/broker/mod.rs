@@ -1,0 +1,91 @@
+//! The handle that users start from.
+
+mod topology;
+
+use std::{fmt, sync::Arc};
+
+use futures::Stream;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+pub use self::topology::QueueInfo;
+use crate::{
+    Error,
+    connection::{BrokerSettings, Connector, Link},
+    publisher::{Outlets, Publisher},
+    telemetry::{Event, Events},
+    util::persist,
+};
+
+/// A RabbitMQ broker or cluster. It is cheap to clone, and reconnects by itself.
+///
+/// It opens up to three connections, each when it is first needed: one to declare and inspect, one
+/// for publishers, and one for parking and replies. Each container has one more.
+#[derive(Clone)]
+pub struct Broker(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) admin: Link,
+    pub(crate) outlets: Arc<Outlets>,
+    pub(crate) events: Events,
+    /// Tells the running containers to stop.
+    pub(crate) closing: CancellationToken,
+    pub(crate) containers: TaskTracker,
+}
+
+impl Broker {
+    /// Connects to a URL such as `amqp://user:password@host:5672/vhost`, to several with commas
+    /// between them, or by [`BrokerSettings`].
+    ///
+    /// # Errors
+    /// If a URL is not valid, no broker answers, or the login is refused. Set
+    /// [`startup_wait`](BrokerSettings::startup_wait) to keep trying.
+    pub async fn connect(settings: impl Into<BrokerSettings>) -> Result<Self, Error> {
+        let broker = Self::unconnected(settings.into())?;
+        persist(broker.settings().startup_wait, || broker.0.admin.connection()).await?;
+        Ok(broker)
+    }
+
+    pub(crate) fn unconnected(settings: BrokerSettings) -> Result<Self, Error> {
+        let (connector, events) = (Arc::new(Connector::new(settings)?), Events::new());
+        Ok(Self(Arc::new(Shared {
+            admin: Link::new(&connector, "admin"),
+            outlets: Arc::new(Outlets::new(&connector, &events)),
+            events,
+            closing: CancellationToken::new(),
+            containers: TaskTracker::new(),
+        })))
+    }
+
+    pub(crate) fn settings(&self) -> &BrokerSettings {
+        &self.0.admin.connector.settings
+    }
+
+    /// A publisher with the default settings.
+    pub fn publisher(&self) -> Publisher {
+        Publisher::new(Arc::clone(&self.0.outlets))
+    }
+
+    /// The events of this broker and of its containers, from now on. A subscriber that falls behind
+    /// gets [`Event::Missed`], and slows nothing.
+    pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
+        self.0.events.subscribe()
+    }
+
+    /// Stops the containers gracefully, waits up to the [`timeout`](BrokerSettings::timeout) for the
+    /// sends that have begun, and closes every connection. It closes the clones of this handle too.
+    pub async fn close(&self) {
+        let shared = &self.0;
+        shared.closing.cancel();
+        shared.containers.close();
+        shared.containers.wait().await;
+        tokio::join!(shared.outlets.close(), shared.admin.close());
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker")
+            .field("closed", &self.0.closing.is_cancelled())
+            .finish_non_exhaustive()
+    }
+}

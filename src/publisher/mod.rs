@@ -1,0 +1,247 @@
+//! Confirmed sends, and request and reply.
+
+mod error;
+mod lane;
+mod ledger;
+mod outgoing;
+mod outlets;
+
+use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
+
+use tokio::sync::oneshot;
+use tracing::Span;
+
+pub use self::error::SendError;
+pub(crate) use self::{lane::Lane, outlets::Outlets};
+use self::{lane::WINDOW_MESSAGES, outgoing::Answer};
+use crate::{
+    Error, ErrorKind,
+    message::{
+        DEFAULT_INFLATE_LIMIT, DIRECT_REPLY_TO, DeliveryMode, Destination, Message, Priority,
+        unique_id,
+    },
+    telemetry,
+};
+
+/// Sends messages, and resolves when the broker has taken responsibility for them.
+///
+/// It is cheap to clone. Sends from any number of tasks are pipelined over one channel, with at most
+/// 2,048 messages or 32 MiB unconfirmed. They ride out a reconnect: a message whose confirm was lost
+/// goes again with the same id.
+///
+/// ```no_run
+/// # use rabbit_listener::*;
+/// # use std::time::Duration;
+/// # async fn example(broker: Broker) -> Result<(), Error> {
+/// broker.publisher().send(Destination::queue("orders"), Message::text("one")).await?;
+///
+/// let prices = broker.publisher().with_destination(Destination::topic("prices.eur")).with_ttl(Duration::from_secs(5));
+/// prices.send(None, Message::json(&1.08)?).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Publisher {
+    outlets: Arc<Outlets>,
+    destination: Option<Arc<Destination>>,
+    delivery_mode: Option<DeliveryMode>,
+    priority: Option<Priority>,
+    ttl: Option<Duration>,
+    timeout: Duration,
+}
+
+/// A message that has its place in a lane's order.
+struct Submitted {
+    id: String,
+    span: Span,
+    answer: oneshot::Receiver<Answer>,
+}
+
+impl Publisher {
+    pub(crate) fn new(outlets: Arc<Outlets>) -> Self {
+        Self {
+            timeout: outlets.timeout,
+            outlets,
+            destination: None,
+            delivery_mode: None,
+            priority: None,
+            ttl: None,
+        }
+    }
+
+    /// Sets where a message goes when neither it nor its send names a destination.
+    #[must_use]
+    pub fn with_destination(self, destination: Destination) -> Self {
+        Self { destination: Some(Arc::new(destination)), ..self }
+    }
+
+    /// Sets the delivery mode of the messages that have none.
+    #[must_use]
+    pub fn with_delivery_mode(self, mode: DeliveryMode) -> Self {
+        Self { delivery_mode: Some(mode), ..self }
+    }
+
+    /// Sets the priority of the messages that have none.
+    #[must_use]
+    pub fn with_priority(self, priority: Priority) -> Self {
+        Self { priority: Some(priority), ..self }
+    }
+
+    /// Sets the [time to live](Message::with_ttl) of the messages that have none.
+    #[must_use]
+    pub fn with_ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
+    }
+
+    /// Sets the limit on each send and request, in place of the broker's
+    /// [`timeout`](crate::BrokerSettings::timeout).
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Sends a message, and returns its id once the broker has confirmed it. With `None`, it goes to
+    /// its own destination, or else to this publisher's.
+    ///
+    /// If the future is dropped, the message may or may not be sent.
+    ///
+    /// # Errors
+    /// See [`SendError`].
+    pub async fn send(
+        &self,
+        destination: impl Into<Option<Destination>>,
+        message: Message,
+    ) -> Result<String, SendError> {
+        let (_call, refusal) = self.begin();
+        let (destination, message) = self.prepare(destination.into(), message, refusal)?;
+        let submitted = self.submit(&self.outlets.sends, destination, message).await;
+        self.finish(submitted).await.map(|(id, _)| id)
+    }
+
+    /// Sends many messages in order, without waiting for each confirm, and returns a result for each.
+    /// Once one has timed out, those not yet begun fail as [`NotSent`](ErrorKind::NotSent).
+    #[must_use = "any of the sends may have failed"]
+    pub async fn send_all(
+        &self,
+        destination: impl Into<Option<Destination>>,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> Vec<Result<String, SendError>> {
+        let (_call, mut refusal) = self.begin();
+        let (destination, mut messages) = (destination.into(), messages.into_iter().fuse());
+        let (mut results, mut pending) =
+            (Vec::with_capacity(messages.size_hint().0), VecDeque::new());
+        loop {
+            // Less than the whole window, so that other senders get a turn.
+            if pending.len() < WINDOW_MESSAGES / 2
+                && !pending.front().is_some_and(|first: &Result<Submitted, _>| {
+                    first.as_ref().is_ok_and(|first| !first.answer.is_empty())
+                })
+                && let Some(message) = messages.next()
+            {
+                pending.push_back(match self.prepare(destination.clone(), message, refusal) {
+                    Ok((destination, message)) => {
+                        Ok(self.submit(&self.outlets.sends, destination, message).await)
+                    }
+                    Err(error) => Err(error),
+                });
+                continue;
+            }
+            let result = match pending.pop_front() {
+                Some(Ok(submitted)) => self.finish(submitted).await.map(|(id, _)| id),
+                Some(Err(error)) => Err(error),
+                None => return results,
+            };
+            if result
+                .as_ref()
+                .is_err_and(|error| matches!(error.kind(), ErrorKind::NotSent | ErrorKind::Unknown))
+            {
+                refusal.get_or_insert("an earlier message timed out");
+            }
+            results.push(result);
+        }
+    }
+
+    /// Sends a request, and waits for the reply over RabbitMQ's direct reply-to. Any number of
+    /// requests can wait at once.
+    ///
+    /// # Errors
+    /// Those of a [send](SendError); [`Timeout`](ErrorKind::Timeout) if the request was delivered and
+    /// no reply came; [`Connection`](ErrorKind::Connection) if it was delivered and the connection
+    /// was then lost. A request is never sent twice.
+    pub async fn request(
+        &self,
+        destination: impl Into<Option<Destination>>,
+        message: Message,
+    ) -> Result<Message, Error> {
+        let (_call, refusal) = self.begin();
+        let (destination, mut message) = self.prepare(destination.into(), message, refusal)?;
+        // Callers' correlation ids need not be unique, so ours stands in on the wire.
+        let callers_id = message.correlation_id.replace(unique_id().into());
+        message.reply_to = Some(DIRECT_REPLY_TO.into());
+        let lane = self.outlets.request_lane(&destination.exchange);
+        let (_, reply) = self.finish(self.submit(&lane, destination, message).await).await?;
+        let mut reply = *reply.unwrap_or_default();
+        reply.correlation_id = callers_id.or(reply.correlation_id);
+        Ok(reply.inflated(DEFAULT_INFLATE_LIMIT)?.unwrap_or(reply))
+    }
+
+    /// Makes closing the broker wait for this call, or gives the reason to refuse it.
+    fn begin(&self) -> (impl Sized + use<>, Option<&'static str>) {
+        let calls = &self.outlets.calls;
+        (calls.token(), calls.is_closed().then_some("the broker handle is closed"))
+    }
+
+    fn prepare(
+        &self,
+        destination: Option<Destination>,
+        mut message: Message,
+        refusal: Option<&str>,
+    ) -> Result<(Destination, Message), SendError> {
+        message.delivery_mode = message.delivery_mode.or(self.delivery_mode);
+        message.priority = message.priority.or(self.priority);
+        message.ttl = message.ttl.or(self.ttl);
+        message.stamp();
+        let destination = destination
+            .or_else(|| message.destination.as_deref().or(self.destination.as_deref()).cloned());
+        let error = match (destination, refusal) {
+            (Some(destination), None) => return Ok((destination, message)),
+            (Some(_), Some(reason)) => {
+                Error::new(ErrorKind::NotSent, format_args!("the message was not sent: {reason}"))
+            }
+            (None, _) => Error::new(
+                ErrorKind::InvalidInput,
+                "no destination is set on the send, the message or the publisher",
+            ),
+        };
+        self.outlets.meters().count(Some(error.kind()));
+        Err(SendError::new(error, message))
+    }
+
+    async fn submit(
+        &self,
+        lane: &Lane,
+        destination: Destination,
+        mut message: Message,
+    ) -> Submitted {
+        let span = telemetry::send_span(&destination, &message);
+        telemetry::inject(&span, &mut message.headers);
+        let id = message.id().unwrap_or_default().to_owned();
+        Submitted { id, span, answer: lane.submit(destination, message, self.timeout).await }
+    }
+
+    async fn finish(
+        &self,
+        Submitted { id, span, answer }: Submitted,
+    ) -> Result<(String, Option<Box<Message>>), SendError> {
+        let answer = lane::receive(answer).await;
+        let failure = answer.as_ref().err().map(SendError::kind);
+        self.outlets.meters().count(failure);
+        failure.inspect(|kind| telemetry::record_error(&span, tracing::field::debug(kind)));
+        answer.map(|reply| (id, reply))
+    }
+}
+
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publisher").field("destination", &self.destination).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! The publishing connections of a broker, and their lanes.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use tokio_util::task::TaskTracker;
+
+use super::lane::Lane;
+use crate::{
+    amqp::OnBlocked,
+    connection::{Connector, Link},
+    message::Text,
+    telemetry::{Event, Events, SendMeters},
+    util::lock,
+};
+
+/// Beyond this many, idle request lanes are closed.
+const KEPT_REQUEST_LANES: usize = 64;
+
+/// The broker stops reading from a connection that publishes during an alarm, so none of these
+/// consume from a queue. Copies and replies have their own, and never wait behind the user's sends.
+pub(crate) struct Outlets {
+    user_link: Arc<Link>,
+    container_link: Arc<Link>,
+    pub(super) sends: Lane,
+    /// By exchange: a refused request closes its channel, and that channel's replies are lost.
+    requests: Mutex<HashMap<Text, Arc<Lane>>>,
+    pub(crate) copies: Lane,
+    /// Apart from copies, because the sender of a request chooses where its reply goes.
+    pub(crate) replies: Lane,
+    /// The user's calls that have begun.
+    pub(super) calls: TaskTracker,
+    pub(super) timeout: Duration,
+    meters: OnceLock<SendMeters>,
+}
+
+impl Outlets {
+    pub(crate) fn new(connector: &Arc<Connector>, events: &Events) -> Self {
+        let events = events.clone();
+        let on_blocked: OnBlocked = Arc::new(move |reason| match reason {
+            Some(reason) => {
+                tracing::warn!(reason, "the broker blocks publishing");
+                events.emit(Event::Blocked { reason: reason.to_owned() });
+            }
+            None => events.emit(Event::Unblocked),
+        });
+        let link = |role| Arc::new(Link::new(connector, role).on_blocked(Arc::clone(&on_blocked)));
+        let (user_link, container_link) = (link("publisher"), link("parking-and-replies"));
+        Self {
+            sends: Lane::new(&user_link, false),
+            requests: Mutex::default(),
+            copies: Lane::new(&container_link, false),
+            replies: Lane::new(&container_link, false),
+            user_link,
+            container_link,
+            calls: TaskTracker::new(),
+            timeout: connector.settings.timeout,
+            meters: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn request_lane(&self, exchange: &Text) -> Arc<Lane> {
+        let mut lanes = lock(&self.requests);
+        if let Some(lane) = lanes.get(exchange) {
+            return Arc::clone(lane);
+        }
+        if lanes.len() >= KEPT_REQUEST_LANES {
+            lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+        }
+        Arc::clone(
+            lanes
+                .entry(exchange.clone())
+                .or_insert_with(|| Arc::new(Lane::new(&self.user_link, true))),
+        )
+    }
+
+    pub(super) fn meters(&self) -> &SendMeters {
+        self.meters.get_or_init(SendMeters::new)
+    }
+
+    /// Why the broker blocks publishing, if it does.
+    pub(crate) fn blocked(&self) -> Option<String> {
+        self.user_link.blocked().or_else(|| self.container_link.blocked())
+    }
+
+    /// Refuses new calls, waits for those that have begun, and closes the connections.
+    pub(crate) async fn close(&self) {
+        self.calls.close();
+        let _ = tokio::time::timeout(self.timeout, self.calls.wait()).await;
+        tokio::join!(self.user_link.close(), self.container_link.close());
+    }
+}
