@@ -1,0 +1,64 @@
+//! Plain functions that block, as handlers.
+
+use std::{fmt, sync::Arc};
+
+use super::{
+    Delivery, Failure, FromDelivery, Handler, IntoReply, extract::for_each_arity, reply::respond,
+};
+
+/// Makes a [`Handler`] of a plain function, which runs with its extractors on tokio's blocking
+/// threads. There, blocking I/O or heavy computation cannot stall heartbeats or acks.
+///
+/// A thread cannot be aborted. After a timeout the function runs on and its result is ignored, so a
+/// long one should look at [`Delivery::is_cancelled`].
+///
+/// ```no_run
+/// # use rabbit_listener::*;
+/// # fn example(builder: ContainerBuilder) {
+/// builder.handler(blocking(|image: Bytes| std::fs::write("latest.png", image)));
+/// # }
+/// ```
+pub fn blocking<F>(function: F) -> Blocking<F> {
+    Blocking(Arc::new(function))
+}
+
+/// The handler that [`blocking`] makes.
+pub struct Blocking<F>(Arc<F>);
+
+impl<F> fmt::Debug for Blocking<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Blocking")
+    }
+}
+
+async fn off_the_runtime(
+    call: impl FnOnce() -> Result<(), Failure> + Send + 'static,
+) -> Result<(), Failure> {
+    let span = tracing::Span::current();
+    let joined = tokio::task::spawn_blocking(move || span.in_scope(call)).await;
+    joined.unwrap_or_else(|error| {
+        Err(error.try_into_panic().map_or_else(Failure::retry, |panic| Failure::panicked(&*panic)))
+    })
+}
+
+macro_rules! function {
+    ($($T:ident),*) => {
+        #[diagnostic::do_not_recommend]
+        impl<F, R: IntoReply, S, $($T: FromDelivery<S>),*> Handler<($($T,)*), S> for Blocking<F>
+        where
+            F: Fn($($T),*) -> R + Send + Sync + 'static,
+            S: Clone + Send + Sync + 'static,
+        {
+            async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
+                let (function, delivery, state) = (Arc::clone(&self.0), delivery.clone(), state.clone());
+                off_the_runtime(move || {
+                    #[allow(non_snake_case)]
+                    let ($($T,)*) = FromDelivery::from_delivery(&delivery, &state)?;
+                    respond(&delivery, function($($T),*))
+                })
+                .await
+            }
+        }
+    };
+}
+for_each_arity!(function);

@@ -1,0 +1,82 @@
+//! Async functions as listeners.
+
+use std::marker::PhantomData;
+
+use async_trait::async_trait;
+
+use super::{
+    Delivery, Failure, FromDelivery, IntoReply, MessageListener, extract::for_each_arity,
+    reply::respond,
+};
+
+/// An async function or closure that can be a listener. It takes up to eight
+/// [extractors](FromDelivery), and what it returns is [its reply](IntoReply).
+///
+/// ```
+/// # use rabbit_listener::{Failure, Headers, Json};
+/// # #[derive(serde::Deserialize)] struct Order { id: u64 }
+/// async fn ship(Json(order): Json<Order>, headers: Headers) -> Result<(), Failure> {
+///     println!("order {} for {:?}", order.id, headers.get_str("tenant"));
+///     Ok(())
+/// }
+/// ```
+///
+/// `Args` only tells the implementations apart, and `S` is the container's state.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a handler",
+    label = "not a handler",
+    note = "a handler is an `async fn` whose future is `Send`; wrap a plain `fn` in `blocking(...)`",
+    note = "each argument must be an owned extractor: `Json<T>`, `String`, `Bytes`, `Headers`, `Message`, `Delivery`, `AckHandle`, or `State<{S}>`",
+    note = "it must return `()`, `Json<T>`, `String`, `Bytes` or `Message`, or one of them in a `Result<_, Failure>`",
+    note = "for another type in `State<_>`, call `.state(...)` before `.handler(...)`"
+)]
+pub trait Handler<Args, S = ()>: Send + Sync + Sized + 'static {
+    /// Extracts the arguments, makes the call and sets the reply.
+    fn call(
+        &self,
+        delivery: &Delivery,
+        state: &S,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// Makes a listener of the handler, with `()` if it needs no state.
+    fn with_state(self, state: S) -> impl MessageListener
+    where
+        Args: 'static,
+        S: Send + Sync + 'static,
+    {
+        WithState { handler: self, state, args: PhantomData }
+    }
+}
+
+pub(super) struct WithState<H, Args, S> {
+    pub(super) handler: H,
+    pub(super) state: S,
+    pub(super) args: PhantomData<fn(Args)>,
+}
+
+#[async_trait]
+impl<H: Handler<Args, S>, Args: 'static, S: Send + Sync + 'static> MessageListener
+    for WithState<H, Args, S>
+{
+    async fn on_message(&self, delivery: &Delivery) -> Result<(), Failure> {
+        self.handler.call(delivery, &self.state).await
+    }
+}
+
+macro_rules! function {
+    ($($T:ident),*) => {
+        #[diagnostic::do_not_recommend]
+        impl<F, Fut, S: Sync, $($T: FromDelivery<S>),*> Handler<($($T,)*), S> for F
+        where
+            F: Fn($($T),*) -> Fut + Send + Sync + 'static,
+            Fut: Future<Output: IntoReply> + Send,
+        {
+            async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
+                #[allow(non_snake_case)]
+                let call = <($($T,)*)>::from_delivery(delivery, state).map(|($($T,)*)| self($($T),*))?;
+                respond(delivery, call.await)
+            }
+        }
+    };
+}
+for_each_arity!(function);
