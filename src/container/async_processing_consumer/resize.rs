@@ -1,0 +1,71 @@
+//! How a worker carries out its window's decisions.
+
+use tokio::time::Instant;
+
+use super::{AsyncProcessingConsumer, Course};
+use crate::{
+    Error,
+    container::{
+        blocking_queue_consumer::BlockingQueueConsumer,
+        window::{Resize, Sight},
+    },
+};
+
+/// What a resize that cannot happen yet asks of the rest of the loop.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pace {
+    pub(super) may_call: bool,
+    /// Let acks gather, so that the consumer reaches its limit.
+    pub(super) patient: bool,
+}
+
+impl AsyncProcessingConsumer {
+    pub(super) async fn resize(
+        &mut self,
+        consumer: &mut BlockingQueueConsumer,
+        now: Instant,
+    ) -> Result<Pace, Error> {
+        let mut pace = Pace {
+            may_call: !matches!(self.course, Course::Finishing | Course::CaughtUp),
+            patient: false,
+        };
+        if self.course != Course::Running {
+            consumer.flush(now);
+            return Ok(pace);
+        }
+        consumer.advance_handover(now).await?;
+        let circuit_open = self.feed.core.circuit_open();
+        let longest_wait = consumer.longest_wait(now).unwrap_or_default();
+        let sight = Sight {
+            width: consumer.prefetch(),
+            trusted: consumer.trusted,
+            longest_wait,
+            circuit_open,
+        };
+        let Some(resize) = self.window.plan(sight).filter(|_| consumer.can_resize(now)) else {
+            return Ok(pace);
+        };
+
+        match (resize, self.feed.core.pipeline.is_ordered()) {
+            (Resize::Widen(width), false) => consumer.resize(width).await?,
+            (Resize::Narrow(width), false) => {
+                consumer.resize(width).await?;
+                consumer.hand_back_buffer();
+            }
+            (Resize::Widen(width), true) if consumer.is_at_limit() => {
+                consumer.begin_handover(width).await?
+            }
+            (Resize::Widen(_), true) => pace.patient = true,
+            (Resize::Narrow(_), true)
+                if self.calls.len() > 0 || !(self.schedule.is_empty() || circuit_open) => {}
+            (Resize::Narrow(_), true) if !self.errands.is_empty() => {
+                pace.may_call = self.status.is_stalled()
+            }
+            (Resize::Narrow(_), true) => {
+                self.schedule.clear();
+                consumer.reopen(&self.window).await?;
+            }
+        }
+        Ok(pace)
+    }
+}

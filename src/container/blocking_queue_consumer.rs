@@ -1,0 +1,384 @@
+//! One channel, its subscription, and the buffer that the subscription fills.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    acks::{Acks, Settlement},
+    buffer::Buffer,
+    feed::Feed,
+    window::Window,
+};
+use crate::{
+    Error, ErrorKind,
+    amqp::{Channel, ChannelEvent, ConsumeOptions, Inbound, Inbox},
+    listener::{AckMode, Source, delivery_count},
+};
+
+/// How long finished deliveries may wait for their acks while a consumer is being replaced, and how
+/// long to leave it alone after that was not enough.
+const HANDOVER_LIMIT: Duration = Duration::from_millis(250);
+const HANDOVER_PAUSE: Duration = Duration::from_secs(5);
+/// See [`BlockingQueueConsumer::catch_up`].
+const BURST_FRAMES: u32 = 24;
+const BURST_TIME: Duration = Duration::from_secs(1);
+
+/// The right to settle one delivery. No channel but its own accepts it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Receipt {
+    channel: u64,
+    tag: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Received {
+    pub(super) inbound: Box<Inbound>,
+    pub(super) receipt: Receipt,
+    pub(super) arrived: Instant,
+}
+
+/// One `basic.consume`.
+#[derive(Clone, Copy, Debug, Default)]
+struct Subscription {
+    number: u32,
+    prefetch: u16,
+    /// The channel's last tag before it began.
+    after_tag: u64,
+}
+
+/// `basic.qos` affects only new consumers, so a new prefetch means a new consumer on the same channel.
+/// Until the old one is cancelled it gets no acks, and so no more deliveries.
+#[derive(Clone, Copy, Debug)]
+struct Handover {
+    old: Subscription,
+    began: Instant,
+    /// The new consumer has had a delivery, so the queue has no single active consumer.
+    overtaken: bool,
+}
+
+/// Wraps one channel, calls `basic.consume` on it, and keeps the deliveries in a buffer that the
+/// prefetch bounds. It lives as long as the channel, so a delivery tag cannot reach another one.
+///
+/// The socket's task hands over a whole read at a time, and the worker's own task drives the rest.
+pub(super) struct BlockingQueueConsumer {
+    feed: Arc<Feed>,
+    pub(super) source: Arc<Source>,
+    id: u64,
+    // Dropped before the inbox, whose consumers would otherwise be cancelled before the close.
+    channel: Channel,
+    inbox: Inbox,
+    /// Taken from the inbox by `wait`, for `fill`.
+    early: Option<ChannelEvent>,
+    buffer: Buffer<Received>,
+    acks: Acks,
+    current: Subscription,
+    subscribed: bool,
+    consumers_made: u32,
+    handover: Option<Handover>,
+    next_handover: Instant,
+    last_tag: u64,
+    /// Whether the latest delivery was no suspect.
+    pub(super) trusted: bool,
+    hand_back_next: bool,
+    /// The settlement frames written since an instant, and when there were last many.
+    frames: (Instant, u32),
+    last_burst: Option<Instant>,
+}
+
+impl BlockingQueueConsumer {
+    /// Opens a channel, declares what the queue needs, and subscribes.
+    pub(super) async fn start(feed: Arc<Feed>, first: u16, most: u16) -> Result<Self, Error> {
+        static CHANNELS: AtomicU64 = AtomicU64::new(0);
+        // Two consumers overlap during a handover.
+        let (channel, inbox) = feed.link.channel(2 * usize::from(most) + 8).await?;
+        feed.declare(&channel).await?;
+        let settings = feed.settings();
+        let source = Arc::new(Source {
+            queue: feed.queue.name().to_owned(),
+            cancelled: if settings.finish_buffered {
+                CancellationToken::new()
+            } else {
+                feed.stopping.child_token()
+            },
+            lost: CancellationToken::new(),
+            manual_ack: settings.ack_mode == AckMode::Manual,
+        });
+        let now = Instant::now();
+        let mut consumer = Self {
+            feed,
+            source,
+            id: CHANNELS.fetch_add(1, Relaxed),
+            channel,
+            inbox,
+            early: None,
+            buffer: Buffer::new(),
+            acks: Acks::default(),
+            current: Subscription::default(),
+            subscribed: true,
+            consumers_made: 0,
+            handover: None,
+            next_handover: now,
+            last_tag: 0,
+            trusted: false,
+            hand_back_next: false,
+            frames: (now, 0),
+            last_burst: None,
+        };
+        consumer.current = consumer.subscribe(first).await?;
+        Ok(consumer)
+    }
+
+    async fn subscribe(&mut self, prefetch: u16) -> Result<Subscription, Error> {
+        self.consumers_made += 1;
+        let (settings, queue, number) =
+            (self.feed.settings(), self.feed.queue.name(), self.consumers_made);
+        let (tag, exclusive, priority) =
+            (&settings.consumer_tag, settings.exclusive, settings.consumer_priority);
+        let options =
+            ConsumeOptions { queue, tag, number, prefetch: Some(prefetch), exclusive, priority };
+        self.channel
+            .consume(&mut self.inbox, options)
+            .await
+            .map_err(|error| self.feed.cannot_consume(error))?;
+        Ok(Subscription { number, prefetch, after_tag: self.last_tag })
+    }
+
+    async fn cancel(&mut self, subscription: Subscription) -> Result<(), Error> {
+        self.channel
+            .cancel(&mut self.inbox, &self.feed.settings().consumer_tag, subscription.number)
+            .await
+    }
+
+    /// Waits until [`fill`](Self::fill) has something to do.
+    pub(super) async fn wait(&mut self) {
+        self.early = self.inbox.next().await.ok();
+    }
+
+    /// Moves what has arrived into the buffer. It stops to return a delivery that the broker is about
+    /// to delete, which must not wait its turn. It fails if the subscription is gone, and then nothing
+    /// in the buffer may reach the listener.
+    pub(super) fn fill(&mut self, now: Instant) -> Result<Option<Received>, Error> {
+        self.channel.check()?;
+        while let Some(event) = self.early.take().or_else(|| self.inbox.try_next()) {
+            let inbound = match event {
+                ChannelEvent::Delivered(inbound) => inbound,
+                ChannelEvent::Cancelled(number) if number == self.current.number => {
+                    let causes = "its queue was deleted, its node is down, or it timed out";
+                    return Err(Error::new(
+                        ErrorKind::NotFound,
+                        format_args!("the broker cancelled the consumer: {causes}"),
+                    ));
+                }
+                _ => continue,
+            };
+            let Inbound { envelope, message } = &*inbound;
+            self.last_tag = envelope.tag;
+            self.acks.open(envelope.tag, now);
+            self.feed.meters.received.increment(1);
+            if let Some(handover) = &mut self.handover {
+                handover.overtaken |= envelope.consumer == self.current.number;
+            }
+            let (returns, expedited) =
+                (delivery_count(envelope, message), message.priority().is_expedited());
+            let received = Received {
+                receipt: Receipt { channel: self.id, tag: envelope.tag },
+                inbound,
+                arrived: now,
+            };
+            if std::mem::take(&mut self.hand_back_next) && returns < self.feed.limits.suspect {
+                self.settle(received.receipt, Settlement::HandBack);
+                continue;
+            }
+            self.trusted = returns < self.feed.limits.suspect;
+            if returns >= self.feed.limits.park {
+                return Ok(Some(received));
+            }
+            self.buffer.push(received, expedited && self.feed.settings().expedite);
+        }
+        Ok(None)
+    }
+
+    pub(super) fn next_message(&mut self) -> Option<Received> {
+        self.buffer.pop()
+    }
+
+    /// How long the head of the buffer has waited, if there is one.
+    pub(super) fn longest_wait(&self, now: Instant) -> Option<Duration> {
+        self.buffer.oldest().map(|received| now - received.arrived)
+    }
+
+    pub(super) fn acks(&self) -> &Acks {
+        &self.acks
+    }
+
+    /// Whether the delivery can still be settled here.
+    pub(super) fn honours(&self, receipt: Receipt) -> bool {
+        receipt.channel == self.id && self.channel.check().is_ok()
+    }
+
+    /// The delivery has `parts` messages in it, each of which will be settled.
+    pub(super) fn split(&mut self, receipt: Receipt, parts: usize) {
+        self.acks.split(receipt.tag, parts);
+    }
+
+    /// Notes a settlement for the next flush, and returns whether it finishes a delivery.
+    pub(super) fn settle(&mut self, receipt: Receipt, settlement: Settlement) -> bool {
+        receipt.channel == self.id && self.acks.finish(receipt.tag, settlement)
+    }
+
+    /// Writes the settlements if they are due, and returns when to ask again. `patient` lets them
+    /// gather until the consumer is at its limit.
+    pub(super) fn flush_if_due(&mut self, patient: bool, now: Instant) -> Option<Instant> {
+        if let Some(handover) = &self.handover {
+            return self.acks.has_finished().then_some(handover.began + HANDOVER_LIMIT);
+        }
+        let prefetch = usize::from(self.current.prefetch);
+        let due = self.acks.due(if patient { prefetch } else { prefetch / 4 }, now)?;
+        if due > now {
+            return Some(due);
+        }
+        self.flush(now);
+        None
+    }
+
+    pub(super) fn flush_unless_held(&mut self, now: Instant) {
+        if self.handover.is_none() {
+            self.flush(now);
+        }
+    }
+
+    pub(super) fn flush(&mut self, now: Instant) {
+        if !self.acks.has_finished() {
+            return;
+        }
+        if now - self.frames.0 >= BURST_TIME {
+            self.frames = (now, 0);
+        }
+        self.channel.write(|frames| {
+            self.acks.flush(now, |tag, settlement, multiple| {
+                self.frames.1 += 1;
+                match settlement {
+                    Settlement::Ack => frames.ack(tag, multiple),
+                    Settlement::Reject => frames.reject(tag, false),
+                    Settlement::Requeue => frames.reject(tag, true),
+                    Settlement::HandBack => frames.hand_back(tag),
+                }
+            });
+        });
+        self.last_burst = if self.frames.1 >= BURST_FRAMES { Some(now) } else { self.last_burst };
+    }
+
+    pub(super) fn prefetch(&self) -> u16 {
+        self.current.prefetch
+    }
+
+    pub(super) fn can_resize(&self, now: Instant) -> bool {
+        self.handover.is_none() && now >= self.next_handover
+    }
+
+    /// Whether the broker can send nothing more until it gets an ack.
+    pub(super) fn is_at_limit(&self) -> bool {
+        self.acks.unsettled_after(self.current.after_tag) >= self.current.prefetch.into()
+    }
+
+    /// Changes the prefetch at once, for a listener that needs no order.
+    pub(super) async fn resize(&mut self, prefetch: u16) -> Result<(), Error> {
+        let (old, new) = (self.current, self.subscribe(prefetch).await?);
+        self.current = new;
+        self.cancel(old).await
+    }
+
+    pub(super) fn hand_back_buffer(&mut self) {
+        while let Some(received) = self.buffer.pop() {
+            self.settle(received.receipt, Settlement::HandBack);
+        }
+    }
+
+    /// Begins to widen the prefetch without breaking order. The consumer must be at its limit.
+    pub(super) async fn begin_handover(&mut self, prefetch: u16) -> Result<(), Error> {
+        let (old, new) = (self.current, self.subscribe(prefetch).await?);
+        (self.current, self.handover) =
+            (new, Some(Handover { old, began: Instant::now(), overtaken: false }));
+        Ok(())
+    }
+
+    /// Cancelling a single active consumer lets a standby start, so the old consumer stays until all
+    /// that it was given has finished.
+    pub(super) async fn advance_handover(&mut self, now: Instant) -> Result<(), Error> {
+        let Some(Handover { old, began, overtaken }) = self.handover else { return Ok(()) };
+        let retired = if overtaken || self.acks.unfinished() == 0 {
+            old
+        } else if self.acks.has_finished() && now >= began + HANDOVER_LIMIT {
+            self.next_handover = now + HANDOVER_PAUSE;
+            std::mem::replace(&mut self.current, old)
+        } else {
+            return Ok(());
+        };
+        self.handover = None;
+        self.cancel(retired).await
+    }
+
+    /// Returns the buffer without breaking order, by moving to a new channel. Nothing may be running.
+    ///
+    /// The new consumer comes first, or an auto-delete queue would go with its messages. What it is
+    /// given meanwhile may have overtaken the buffer, and goes back too.
+    pub(super) async fn reopen(&mut self, window: &Window) -> Result<(), Error> {
+        let mut next = Self::start(Arc::clone(&self.feed), 1, window.most()).await?;
+        next.hand_back_next = true;
+        self.catch_up().await?;
+        self.close().await?;
+        next.channel.qos(1).await?;
+        *self = next;
+        Ok(())
+    }
+
+    /// Takes no more deliveries, and keeps those that have been sent.
+    pub(super) async fn unsubscribe(&mut self) -> Result<(), Error> {
+        if std::mem::take(&mut self.subscribed) {
+            if let Some(handover) = self.handover.take() {
+                self.cancel(handover.old).await?;
+            }
+            self.cancel(self.current).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the queue has taken our settlements, and what it sent before has arrived.
+    ///
+    /// With 32 commands pending at a quorum queue, the broker keeps further acks in the channel, and a
+    /// close drops them. Subscribing goes through the queue's log, so its answer comes behind them.
+    pub(super) async fn catch_up(&mut self) -> Result<(), Error> {
+        self.flush(Instant::now());
+        if self.last_burst.is_some_and(|burst| burst.elapsed() < 2 * BURST_TIME) {
+            if self.subscribed && !self.feed.settings().exclusive {
+                self.subscribe(1).await?;
+            } else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+        self.channel.qos(1).await
+    }
+
+    /// Closes the channel, which returns the buffer. Cancelling first would let a single active
+    /// consumer's standby start ahead of it.
+    pub(super) async fn close(&mut self) -> Result<(), Error> {
+        self.flush(Instant::now());
+        self.channel.close().await
+    }
+}
+
+impl Drop for BlockingQueueConsumer {
+    fn drop(&mut self) {
+        self.flush(Instant::now());
+        self.source.lost.cancel();
+        self.source.cancelled.cancel();
+    }
+}

@@ -1,0 +1,231 @@
+//! Puts a container together.
+
+use std::{fmt, hash::Hash, sync::Arc, time::Duration};
+
+use super::{
+    Consumers, ContainerSettings, ListenerContainer,
+    pipeline::{Endpoint, KeyFn, Pipeline},
+    schedule::Key,
+};
+use crate::{
+    Error,
+    broker::Broker,
+    listener::{
+        AckMode, BatchHandler, BatchListener, Delivery, Handler, MessageListener, Middleware, batch,
+    },
+    message::Destination,
+    retry::{CircuitBreaker, RetryPolicy},
+    topology::{Declaration, Queue},
+};
+
+/// Builds a [`ListenerContainer`]. It can start once it has a listener.
+///
+/// [`ContainerSettings`] describes each setting and its default.
+#[must_use]
+pub struct ContainerBuilder<Stage = NeedsListener> {
+    parts: Parts,
+    stage: Stage,
+}
+
+/// The stage of a [`ContainerBuilder`] before it has a listener. `S` is the state for its handler.
+#[derive(Debug)]
+pub struct NeedsListener<S = ()>(S);
+
+/// The stage of a [`ContainerBuilder`] that can start.
+pub struct HasListener(Endpoint);
+
+struct Parts {
+    broker: Broker,
+    settings: ContainerSettings,
+    queues: Vec<Queue>,
+    topology: Vec<Declaration>,
+    middleware: Vec<Box<dyn Middleware>>,
+    key: Option<KeyFn>,
+}
+
+/// A builder's parts, checked.
+pub(crate) struct Blueprint {
+    pub(super) broker: Broker,
+    pub(crate) pipeline: Pipeline,
+    pub(crate) queues: Vec<Queue>,
+    pub(super) topology: Vec<Declaration>,
+}
+
+impl ContainerBuilder {
+    pub(super) fn new(broker: &Broker) -> Self {
+        let (broker, settings) = (broker.clone(), ContainerSettings::default());
+        let parts = Parts {
+            broker,
+            settings,
+            queues: Vec::new(),
+            topology: Vec::new(),
+            middleware: Vec::new(),
+            key: None,
+        };
+        Self { parts, stage: NeedsListener(()) }
+    }
+
+    /// Sets the value that handlers get through [`State`](crate::State).
+    pub fn state<S>(self, state: S) -> ContainerBuilder<NeedsListener<S>> {
+        ContainerBuilder { parts: self.parts, stage: NeedsListener(state) }
+    }
+
+    /// Calls `listener` for each delivery.
+    pub fn listener(self, listener: impl MessageListener) -> ContainerBuilder<HasListener> {
+        self.parts.with(Endpoint::Single(Arc::new(listener)))
+    }
+
+    /// Calls `listener` for each [batch](Self::batch).
+    pub fn batch_listener(self, listener: impl BatchListener) -> ContainerBuilder<HasListener> {
+        self.parts.with(Endpoint::Batch(Arc::new(listener)))
+    }
+}
+
+impl<S: Send + Sync + 'static> ContainerBuilder<NeedsListener<S>> {
+    /// Calls an async function, a [`Router`](crate::Router) or a [`blocking`](crate::blocking) function
+    /// for each delivery.
+    pub fn handler<Args: 'static>(
+        self,
+        handler: impl Handler<Args, S>,
+    ) -> ContainerBuilder<HasListener> {
+        self.parts.with(Endpoint::Single(Arc::new(handler.with_state(self.stage.0))))
+    }
+
+    /// Calls an async function for each [batch](Self::batch).
+    pub fn batch_handler<Args: 'static>(
+        self,
+        handler: impl BatchHandler<Args, S>,
+    ) -> ContainerBuilder<HasListener> {
+        self.parts.with(Endpoint::Batch(Arc::new(batch::from_handler(handler, self.stage.0))))
+    }
+}
+
+impl Parts {
+    fn with(self, endpoint: Endpoint) -> ContainerBuilder<HasListener> {
+        ContainerBuilder { parts: self, stage: HasListener(endpoint) }
+    }
+}
+
+macro_rules! setters {
+    ($($name:ident($argument:ident: $type:ty) = $value:expr;)*) => {$(
+        #[doc = concat!("Sets [`ContainerSettings::", stringify!($name), "`].")]
+        pub fn $name(mut self, $argument: $type) -> Self {
+            self.parts.settings.$name = $value;
+            self
+        }
+    )*};
+}
+
+impl<Stage> ContainerBuilder<Stage> {
+    /// Consumes a queue. A [`Queue`] is declared, and again after each reconnect. A bare name is never
+    /// declared.
+    pub fn queue(mut self, queue: impl Into<Queue>) -> Self {
+        self.parts.queues.push(queue.into());
+        self
+    }
+
+    /// Declares an exchange, a binding or a queue that is not consumed, at the start and after each
+    /// reconnect.
+    pub fn declare(mut self, declaration: impl Into<Declaration>) -> Self {
+        self.parts.topology.push(declaration.into());
+        self
+    }
+
+    /// Runs `middleware` round the listener. The first one added is the outermost.
+    pub fn middleware(mut self, middleware: impl Middleware) -> Self {
+        self.parts.middleware.push(Box::new(middleware));
+        self
+    }
+
+    /// Runs deliveries with the same key one at a time and in queue order, through retries and
+    /// reconnects, while up to [`in_flight`](Self::in_flight) other keys go on. A delivery with no key
+    /// waits for none.
+    ///
+    /// Waiting deliveries take up prefetch, so a backlog on one key can hold up the others.
+    pub fn order_by<K: Hash>(
+        mut self,
+        key: impl Fn(&Delivery) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        self.parts.key = Some(Box::new(move |delivery| key(delivery).map(Key::of)));
+        self
+    }
+
+    /// Sets [`batch_size`](ContainerSettings::batch_size) and [`batch_wait`](ContainerSettings::batch_wait)
+    /// for a batch listener.
+    pub fn batch(mut self, size: usize, wait: Duration) -> Self {
+        (self.parts.settings.batch_size, self.parts.settings.batch_wait) = (size, wait);
+        self
+    }
+
+    /// Replaces all settings, so call it before any of the methods that set one.
+    pub fn settings(mut self, settings: ContainerSettings) -> Self {
+        self.parts.settings = settings;
+        self
+    }
+
+    setters! {
+        name(name: impl Into<String>) = Some(name.into());
+        consumers(workers: impl Into<Consumers>) = workers.into().0;
+        in_flight(calls: usize) = calls;
+        prefetch(deliveries: u16) = Some(deliveries);
+        ack_mode(mode: AckMode) = mode;
+        retry(policy: RetryPolicy) = policy;
+        circuit_breaker(breaker: CircuitBreaker) = Some(breaker);
+        call_timeout(limit: Duration) = Some(limit);
+        reply_to(destination: Destination) = Some(destination);
+        expedite(on: bool) = on;
+        exclusive(on: bool) = on;
+        consumer_priority(priority: i32) = priority;
+        consumer_tag(tag: impl Into<String>) = tag.into();
+        stop_timeout(limit: Duration) = limit;
+        finish_buffered(on: bool) = on;
+        idle_time(time: Duration) = time;
+        delivery_limit(returns: u32) = returns;
+        max_decompressed_size(bytes: usize) = bytes;
+    }
+}
+
+impl ContainerBuilder<HasListener> {
+    /// Starts the container, and resolves once the broker has confirmed every consumer.
+    ///
+    /// # Errors
+    /// If the settings cannot work together, the broker cannot be reached, or a queue is missing, has
+    /// other arguments or may not be used. Set [`startup_wait`](crate::BrokerSettings::startup_wait) to
+    /// keep trying.
+    pub async fn start(self) -> Result<ListenerContainer, Error> {
+        let container = ListenerContainer::new(self.check()?);
+        container.start().await?;
+        Ok(container)
+    }
+
+    pub(crate) fn check(self) -> Result<Blueprint, Error> {
+        let Parts { broker, settings, mut queues, mut topology, middleware, key } = self.parts;
+        queues.extend(settings.queues.iter().map(Queue::from));
+        for (index, queue) in queues.iter().enumerate() {
+            settings.check_queue(queue, &queues[..index])?;
+        }
+        topology.sort_by_key(Declaration::rank);
+        Ok(Blueprint {
+            broker,
+            pipeline: Pipeline::new(settings, self.stage.0, middleware, key)?,
+            queues,
+            topology,
+        })
+    }
+}
+
+impl<Stage> fmt::Debug for ContainerBuilder<Stage> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Parts { settings, queues, .. } = &self.parts;
+        f.debug_struct("ContainerBuilder")
+            .field("queues", queues)
+            .field("settings", settings)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for HasListener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("HasListener")
+    }
+}

@@ -1,0 +1,192 @@
+//! What the workers of a container share, and what those of one queue share.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
+
+use tokio::{sync::Notify, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{ContainerSettings, Trouble, pipeline::Pipeline};
+use crate::{
+    Error, ErrorKind,
+    amqp::Channel,
+    broker::Broker,
+    connection::Link,
+    listener::Delivery,
+    retry::{Breaker, DeliveryLimits, queues},
+    telemetry::{Event, QueueMeters, Throttle},
+    topology::{Declaration, Queue, Target},
+    util::lock,
+};
+
+pub(super) struct Core {
+    pub(super) name: String,
+    pub(super) broker: Broker,
+    pub(super) pipeline: Pipeline,
+    pub(super) topology: Vec<Declaration>,
+    pub(super) breaker: Option<Mutex<Breaker>>,
+    /// Notified when a worker changes its state or the user changes the plan.
+    pub(super) changed: Notify,
+}
+
+impl Core {
+    pub(super) fn circuit_open(&self) -> bool {
+        self.breaker.as_ref().is_some_and(|breaker| lock(breaker).is_open())
+    }
+}
+
+/// A queue's name, when its declaration ended, and how.
+type Declared = (String, Instant, Result<(), Error>);
+
+/// One queue of a running container.
+pub(super) struct Feed {
+    pub(super) core: Arc<Core>,
+    pub(super) link: Arc<Link>,
+    pub(super) queue: Queue,
+    topology: Vec<Declaration>,
+    pub(super) limits: DeliveryLimits,
+    /// The container is stopping, or the queue is being removed.
+    pub(super) stopping: CancellationToken,
+    pub(super) meters: QueueMeters,
+    trouble: Mutex<Option<Trouble>>,
+    trouble_log: Throttle,
+    pub(super) recovery_log: Throttle,
+    failure_log: Throttle,
+    declared: tokio::sync::Mutex<Option<Declared>>,
+}
+
+impl Feed {
+    /// `consumed` is all of the container's queues.
+    pub(super) fn new(
+        core: &Arc<Core>,
+        link: &Arc<Link>,
+        queue: Queue,
+        consumed: &[Queue],
+    ) -> Self {
+        let settings = &core.pipeline.settings;
+        // A binding of another queue fails while that queue is missing, which must not stall this one.
+        let concerns_us = |declaration: &&Declaration| match declaration {
+            Declaration::Binding(binding) => match &binding.target {
+                Target::Queue(target) => {
+                    target == queue.name() || consumed.iter().all(|other| other.name() != target)
+                }
+                Target::Exchange(_) => true,
+            },
+            _ => true,
+        };
+        let mut topology: Vec<_> = core.topology.iter().filter(concerns_us).cloned().collect();
+        topology.push(queue.clone().into());
+        topology.extend(
+            settings
+                .retry
+                .delayed
+                .iter()
+                .map(|&delay| queues::delay_queue(queue.name(), delay).into()),
+        );
+        topology.sort_by_key(Declaration::rank);
+        Self {
+            core: Arc::clone(core),
+            link: Arc::clone(link),
+            topology,
+            limits: DeliveryLimits::new(&queue, settings.delivery_limit),
+            stopping: CancellationToken::new(),
+            meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
+            trouble: Mutex::default(),
+            trouble_log: Throttle::default(),
+            recovery_log: Throttle::default(),
+            failure_log: Throttle::default(),
+            declared: None.into(),
+            queue,
+        }
+    }
+
+    pub(super) fn settings(&self) -> &ContainerSettings {
+        &self.core.pipeline.settings
+    }
+
+    pub(super) async fn declare(&self, channel: &Channel) -> Result<(), Error> {
+        for declaration in &self.topology {
+            channel.declare(declaration).await?;
+        }
+        Ok(())
+    }
+
+    /// Finds the faults that it can without subscribing. A deploy that fails on one queue, again and
+    /// again, must not charge the messages of another.
+    pub(super) async fn prepare(&self) -> Result<(), Error> {
+        let (channel, _inbox) = self.link.channel(1).await?;
+        self.declare(&channel).await?;
+        match channel.inspect_queue(self.queue.name()).await {
+            // Some brokers let a user consume a queue that the same user may not inspect.
+            Err(error) if error.kind() != ErrorKind::AccessRefused => {
+                Err(self.cannot_consume(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Declares a queue that copies turn out to need. Many can find it missing at the same moment, and
+    /// they share one call.
+    pub(super) async fn declare_once(&self, queue: &Queue) -> Result<(), Error> {
+        let asked = Instant::now();
+        let mut latest = self.declared.lock().await;
+        match &*latest {
+            Some((name, at, result)) if name == queue.name() && *at >= asked => result.clone(),
+            _ => {
+                let result =
+                    async { self.link.channel(1).await?.0.declare_queue(queue).await }.await;
+                *latest = Some((queue.name().to_owned(), Instant::now(), result.clone()));
+                result
+            }
+        }
+    }
+
+    pub(super) fn cannot_consume(&self, error: Error) -> Error {
+        error.context(format_args!("cannot consume queue {:?}", self.queue.name()))
+    }
+
+    pub(super) fn emit(&self, event: impl FnOnce(String) -> Event) {
+        self.core.broker.0.events.emit(event(self.queue.name().to_owned()));
+    }
+
+    /// Records why the queue is unhealthy. `continuing` says that it already was. Returns whether this
+    /// is news.
+    pub(super) fn report(&self, error: &str, continuing: bool) -> bool {
+        let mut trouble = lock(&self.trouble);
+        let earlier = trouble.take().filter(|_| continuing);
+        let news = earlier.as_ref().is_none_or(|earlier| earlier.error != error);
+        *trouble = Some(Trouble {
+            error: error.to_owned(),
+            since: earlier.map_or_else(SystemTime::now, |earlier| earlier.since),
+        });
+        drop(trouble);
+        if news && let Some(suppressed) = self.trouble_log.admit() {
+            tracing::warn!(
+                queue = self.queue.name(),
+                error,
+                suppressed,
+                "the queue is not being consumed; still trying"
+            );
+        }
+        news
+    }
+
+    /// Logs that a message has left the queue without being handled.
+    pub(super) fn log_failure(&self, delivery: &Delivery, error: &str, fate: &str) {
+        if let Some(suppressed) = self.failure_log.admit() {
+            tracing::warn!(
+                queue = self.queue.name(),
+                message_id = delivery.id(),
+                error,
+                suppressed,
+                "a message failed and was {fate}"
+            );
+        }
+    }
+
+    pub(super) fn trouble(&self) -> Option<Trouble> {
+        lock(&self.trouble).clone()
+    }
+}

@@ -1,0 +1,98 @@
+//! Containers that start and stop together.
+
+use std::time::Duration;
+
+use futures::future::{join_all, select_all};
+
+use super::{ContainerBuilder, HasListener, Health, ListenerContainer, StopReport};
+use crate::Error;
+
+/// Containers that start together, and stop together under one deadline.
+///
+/// ```no_run
+/// # use rabbit_listener::*;
+/// # async fn ship() {} async fn bill() {}
+/// # async fn example(broker: Broker) -> Result<(), Error> {
+/// let group = ContainerGroup::start([
+///     ListenerContainer::builder(&broker).queue("orders").handler(ship),
+///     ListenerContainer::builder(&broker).queue("invoices").handler(bill),
+/// ])
+/// .await?;
+/// group.run_until(shutdown_signal()).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "dropping the group stops its containers"]
+pub struct ContainerGroup(Vec<ListenerContainer>);
+
+impl ContainerGroup {
+    /// Starts all of the containers, or none.
+    ///
+    /// # Errors
+    /// The first error of any [start](ContainerBuilder::start), after the others have been stopped.
+    pub async fn start(
+        builders: impl IntoIterator<Item = ContainerBuilder<HasListener>>,
+    ) -> Result<Self, Error> {
+        let checked: Result<_, Error> = builders
+            .into_iter()
+            .map(|builder| builder.check().map(ListenerContainer::new))
+            .collect();
+        let group = Self(checked?);
+        // None subscribes until each has found its queues.
+        let prepared = join_all(group.0.iter().map(ListenerContainer::prepare))
+            .await
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()?;
+        let launches =
+            group.0.iter().zip(prepared).map(|(container, prepared)| container.launch(prepared));
+        if let Some(error) = join_all(launches).await.into_iter().find_map(Result::err) {
+            group.stop().await;
+            return Err(error);
+        }
+        Ok(group)
+    }
+
+    /// The containers, in the order in which they were given.
+    pub fn containers(&self) -> &[ListenerContainer] {
+        &self.0
+    }
+
+    /// The health of each container.
+    pub fn health(&self) -> Vec<Health> {
+        self.0.iter().map(ListenerContainer::health).collect()
+    }
+
+    /// Stops all at once, within the longest of their stop timeouts, and adds up their reports.
+    pub async fn stop(&self) -> StopReport {
+        self.stop_within(
+            self.0
+                .iter()
+                .map(|container| container.settings().stop_timeout)
+                .max()
+                .unwrap_or_default(),
+        )
+        .await
+    }
+
+    /// Stops all at once, within `limit`, and adds up their reports.
+    pub async fn stop_within(&self, limit: Duration) -> StopReport {
+        let reports = join_all(self.0.iter().map(|container| container.stop_within(limit))).await;
+        reports.into_iter().fold(StopReport::default(), StopReport::plus)
+    }
+
+    /// Runs until `signal` resolves or any container is stopped, and then stops them all.
+    ///
+    /// # Errors
+    /// As [`ListenerContainer::run_until`].
+    pub async fn run_until(&self, signal: impl Future) -> Result<StopReport, Error> {
+        let any_stopped = async {
+            select_all(self.0.iter().map(|container| Box::pin(container.stopped()))).await.0
+        };
+        let cause = tokio::select! {
+            _ = signal => Ok(()),
+            cause = any_stopped, if !self.0.is_empty() => cause,
+        };
+        let report = self.stop().await;
+        cause.map(|()| report)
+    }
+}

@@ -1,0 +1,98 @@
+//! A container's state at one moment.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Serialize, Serializer};
+
+/// A container's state at one moment; see [`ListenerContainer::health`](crate::ListenerContainer::health).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Health {
+    /// The container's name.
+    pub name: String,
+    /// Whether it has been started and not stopped.
+    pub running: bool,
+    /// The broker's reason, while a resource alarm blocks publishing.
+    pub publishing_blocked: Option<String>,
+    /// Each of its queues.
+    pub queues: Vec<QueueHealth>,
+}
+
+impl Health {
+    /// Whether every queue is doing what it was asked to: consuming, standing by or paused.
+    pub fn is_ready(&self) -> bool {
+        let fine = |queue: &QueueHealth| {
+            matches!(
+                queue.state,
+                QueueState::Consuming | QueueState::StandingBy | QueueState::Paused
+            )
+        };
+        self.running && self.queues.iter().all(fine)
+    }
+
+    /// Whether the container is still running. It stays live through an outage, which a restart would
+    /// not cure.
+    pub fn is_live(&self) -> bool {
+        self.running
+    }
+}
+
+/// The state of one queue of a container.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct QueueHealth {
+    /// The queue's name.
+    pub queue: String,
+    /// What its workers are doing. If they differ, the worst.
+    pub state: QueueState,
+    /// The workers that it should have.
+    pub wanted_workers: usize,
+    /// The workers whose subscription the broker has confirmed.
+    pub workers: usize,
+    /// The deliveries in a listener call.
+    pub in_flight: usize,
+    /// The age of the oldest delivery that is not settled. It is serialized in seconds.
+    #[serde(rename = "oldest_unacked_seconds", serialize_with = "seconds")]
+    pub oldest_unacked: Option<Duration>,
+    /// Why it is stalled or recovering, or last was.
+    pub last_error: Option<Trouble>,
+}
+
+/// What a queue's workers are doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum QueueState {
+    /// They are subscribed. A client cannot tell whether it is a queue's single active consumer.
+    Consuming,
+    /// Another exclusive consumer has the queue.
+    StandingBy,
+    /// The container has been paused.
+    Paused,
+    /// They hold messages that they cannot finish: parking is impossible, the listener's dependency is
+    /// unavailable, or the circuit breaker is open.
+    Stalled,
+    /// They are not subscribed, and are trying to be.
+    Recovering,
+    /// The container is stopped or stopping.
+    Stopped,
+}
+
+/// Why a queue is unhealthy.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Trouble {
+    /// The latest error.
+    pub error: String,
+    /// When the run of errors began. It is serialized as RFC 3339.
+    #[serde(serialize_with = "rfc3339")]
+    pub since: SystemTime,
+}
+
+fn seconds<S: Serializer>(duration: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    duration.map(|duration| duration.as_secs_f64()).serialize(serializer)
+}
+
+fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&humantime::format_rfc3339_seconds(*time))
+}

@@ -1,0 +1,123 @@
+//! What a worker shows of itself. Health reads this, so it is the current state and not a history.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::feed::Feed;
+use crate::{Error, telemetry::Event, util::lock};
+
+#[derive(Clone, Debug)]
+pub(super) enum Phase {
+    Starting,
+    Consuming,
+    /// Another consumer has the queue exclusively.
+    StandingBy,
+    Failed(Error),
+}
+
+pub(super) struct Status {
+    pub(super) feed: Arc<Feed>,
+    phase: Mutex<Phase>,
+    stalls: AtomicUsize,
+    /// The worker's task has ended.
+    pub(super) gone: AtomicBool,
+    /// Acks may have been written that no completed close has vouched for.
+    pub(super) unconfirmed: AtomicBool,
+    /// Set by each settlement, and cleared by whoever looks for idleness.
+    pub(super) active: AtomicBool,
+    pub(super) busy_slots: AtomicUsize,
+    /// Deliveries in a listener call.
+    pub(super) in_flight: AtomicUsize,
+    /// Deliveries that are not finished.
+    pub(super) held: AtomicUsize,
+    pub(super) finished: AtomicU64,
+    born: Instant,
+    /// When the oldest held delivery arrived, in milliseconds after `born`.
+    oldest: AtomicU64,
+}
+
+impl Status {
+    pub(super) fn new(feed: &Arc<Feed>) -> Arc<Self> {
+        Arc::new(Self {
+            feed: Arc::clone(feed),
+            phase: Mutex::new(Phase::Starting),
+            stalls: 0.into(),
+            gone: false.into(),
+            unconfirmed: false.into(),
+            active: false.into(),
+            busy_slots: 0.into(),
+            in_flight: 0.into(),
+            held: 0.into(),
+            finished: 0.into(),
+            born: Instant::now(),
+            oldest: 0.into(),
+        })
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        lock(&self.phase).clone()
+    }
+
+    /// Changes the phase, and tells whoever should know.
+    pub(super) fn enter(&self, phase: Phase) {
+        let feed = &self.feed;
+        let failed_before =
+            matches!(std::mem::replace(&mut *lock(&self.phase), phase.clone()), Phase::Failed(_));
+        match phase {
+            Phase::Consuming if failed_before => {
+                if let Some(suppressed) = feed.recovery_log.admit() {
+                    tracing::info!(queue = feed.queue.name(), suppressed, "consuming again");
+                }
+                feed.emit(|queue| Event::ConsumerRecovered { queue });
+            }
+            Phase::Consuming => feed.emit(|queue| Event::ConsumerStarted { queue }),
+            Phase::Failed(error) => {
+                feed.meters.consumer_failures.increment(1);
+                if feed.report(&error.to_string(), failed_before) || !failed_before {
+                    feed.emit(|queue| Event::ConsumerFailed { queue, error });
+                }
+            }
+            Phase::Starting | Phase::StandingBy => {}
+        }
+        feed.core.changed.notify_waiters();
+    }
+
+    pub(super) fn show_held(&self, held: usize, oldest: Option<Instant>) {
+        self.held.store(held, Relaxed);
+        self.oldest
+            .store(oldest.map_or(0, |arrived| (arrived - self.born).as_millis() as u64), Relaxed);
+    }
+
+    pub(super) fn oldest_unacked(&self) -> Option<Duration> {
+        let arrived = self.born + Duration::from_millis(self.oldest.load(Relaxed));
+        (self.held.load(Relaxed) > 0).then(|| arrived.elapsed())
+    }
+
+    /// Marks the worker as stalled for as long as `stall` is kept.
+    pub(super) fn stall(self: &Arc<Self>, stall: &mut Option<Stall>, cause: &str) {
+        self.feed.report(cause, self.is_stalled());
+        stall.get_or_insert_with(|| {
+            self.stalls.fetch_add(1, Relaxed);
+            Stall(Arc::clone(self))
+        });
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalls.load(Relaxed) > 0
+    }
+}
+
+pub(super) struct Stall(Arc<Status>);
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        self.0.stalls.fetch_sub(1, Relaxed);
+    }
+}

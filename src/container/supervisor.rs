@@ -1,0 +1,192 @@
+//! The task that keeps a running container's pools as its plan says.
+
+use std::{
+    collections::HashSet,
+    ops::RangeInclusive,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    StopReport,
+    feed::{Core, Feed},
+    pool::Pool,
+};
+use crate::{
+    ErrorKind,
+    connection::Link,
+    topology::Queue,
+    util::{after, lock},
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+/// What the user wants, and the run that carries it out.
+pub(super) struct Plan {
+    pub(super) queues: Vec<Queue>,
+    pub(super) consumers: RangeInclusive<usize>,
+    pub(super) paused: bool,
+    pub(super) run: Option<Run>,
+    pub(super) last_report: StopReport,
+}
+
+/// From a start to the end of its stop.
+pub(super) struct Run {
+    pub(super) link: Arc<Link>,
+    pub(super) pools: Vec<Pool>,
+    /// Who waits for the pool of a removed queue to end.
+    pub(super) removals: Vec<(Arc<Feed>, oneshot::Sender<StopReport>)>,
+    pub(super) stopping: bool,
+    report: StopReport,
+}
+
+impl Run {
+    pub(super) fn new(link: Arc<Link>, pools: Vec<Pool>) -> Self {
+        Self { link, pools, removals: Vec::new(), stopping: false, report: StopReport::default() }
+    }
+
+    pub(super) fn stop_within(&mut self, limit: Duration) {
+        self.stopping = true;
+        let deadline = after(Instant::now(), limit);
+        self.pools.iter_mut().for_each(|pool| pool.stop_by(deadline));
+    }
+}
+
+pub(super) struct Supervisor {
+    pub(super) core: Arc<Core>,
+    pub(super) plan: Mutex<Plan>,
+    /// Cancelled when the user's last handle is dropped.
+    pub(super) orphaned: CancellationToken,
+}
+
+impl Supervisor {
+    /// Changes the plan, and has the task look at it.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Plan) -> T) -> T {
+        let result = change(&mut lock(&self.plan));
+        self.core.changed.notify_waiters();
+        result
+    }
+
+    pub(super) async fn wait_for<T>(&self, mut condition: impl FnMut(&mut Plan) -> Option<T>) -> T {
+        loop {
+            let changed = self.core.changed.notified();
+            if let Some(result) = condition(&mut lock(&self.plan)) {
+                return result;
+            }
+            changed.await;
+        }
+    }
+
+    /// Starts the task for a run that is in the plan.
+    pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>) {
+        let end = EndOfRun(Arc::clone(self));
+        self.core.broker.0.containers.spawn(async move {
+            end.0.supervise().await;
+            link.close().await;
+            drop(end);
+        });
+    }
+
+    async fn supervise(&self) {
+        let (mut probes, mut backlogged) = (FuturesUnordered::new(), HashSet::new());
+        let mut next_look = Instant::now() + LOOK_EVERY;
+        let mut told_to_stop = false;
+        loop {
+            let (changed, now) = (self.core.changed.notified(), Instant::now());
+            if now >= next_look {
+                next_look = now + LOOK_EVERY;
+                let saturated = self.look(&std::mem::take(&mut backlogged), now);
+                if probes.is_empty() {
+                    probes.extend(saturated.into_iter().map(probe));
+                }
+            }
+            let Some(wake_at) = self.reconcile(now, next_look) else { return };
+            let unwanted = async {
+                tokio::select! {
+                    () = self.orphaned.cancelled() => {}
+                    () = self.core.broker.0.closing.cancelled() => {}
+                }
+            };
+            tokio::select! {
+                () = changed => {}
+                () = sleep_until(wake_at) => {}
+                Some(queue) = probes.next() => backlogged.extend(queue),
+                () = unwanted, if !told_to_stop => {
+                    told_to_stop = true;
+                    self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(self.core.pipeline.settings.stop_timeout)));
+                }
+            }
+        }
+    }
+
+    /// Returns the queues that would grow if they had a backlog.
+    fn look(&self, backlogged: &HashSet<String>, now: Instant) -> Vec<Arc<Feed>> {
+        let Plan { run: Some(run), consumers, .. } = &mut *lock(&self.plan) else {
+            return Vec::new();
+        };
+        for pool in &mut run.pools {
+            pool.observe(backlogged.contains(pool.feed.queue.name()), consumers, now);
+        }
+        run.pools
+            .iter()
+            .filter(|pool| pool.is_saturated(consumers))
+            .map(|pool| Arc::clone(&pool.feed))
+            .collect()
+    }
+
+    /// Returns when to do this again at the latest, or `None` when the run has stopped.
+    fn reconcile(&self, now: Instant, next_look: Instant) -> Option<Instant> {
+        let Plan { run: Some(run), consumers, paused, .. } = &mut *lock(&self.plan) else {
+            return None;
+        };
+        run.pools.iter_mut().for_each(|pool| pool.reconcile(consumers, *paused, now));
+        for pool in run.pools.extract_if(.., |pool| pool.is_stopped()) {
+            match run.removals.iter().position(|(feed, _)| Arc::ptr_eq(feed, &pool.feed)) {
+                Some(index) => {
+                    let _ = run.removals.swap_remove(index).1.send(pool.report);
+                    self.core.changed.notify_waiters();
+                }
+                None => run.report = run.report.plus(pool.report),
+            }
+        }
+        let wake_at = run.pools.iter().filter_map(Pool::deadline).fold(next_look, Instant::min);
+        (!run.stopping || !run.pools.is_empty()).then_some(wake_at)
+    }
+}
+
+/// Gives the queue's name if messages wait in it.
+async fn probe(feed: Arc<Feed>) -> Option<String> {
+    let name = feed.queue.name();
+    let counts = async { feed.link.channel(1).await?.0.inspect_queue(name).await }.await;
+    // A user who may not inspect the queue has only the busy workers to go by.
+    counts
+        .map_or_else(|error| error.kind() == ErrorKind::AccessRefused, |(waiting, _)| waiting > 0)
+        .then(|| name.to_owned())
+}
+
+/// Takes the run out of the plan however its task ends, so that nobody waits for it in vain.
+struct EndOfRun(Arc<Supervisor>);
+
+impl Drop for EndOfRun {
+    fn drop(&mut self) {
+        let name = &self.0.core.name;
+        let report = self.0.change(|plan| {
+            plan.last_report = plan.run.take().map(|run| run.report).unwrap_or_default();
+            plan.last_report
+        });
+        if !report.is_clean() {
+            tracing::warn!(
+                container = name,
+                ?report,
+                "the container did not stop cleanly; some messages will come again"
+            );
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Makes a message that is delivered twice take effect once.

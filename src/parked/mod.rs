@@ -1,0 +1,1 @@
+//! Lists, replays and purges parked messages.

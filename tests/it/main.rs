@@ -1,0 +1,13 @@
+//! The behaviour of the library against real servers, which the harness starts.
+
+mod support;
+
+mod connecting;
+mod container;
+mod failures;
+mod idempotency;
+mod listeners;
+mod messages;
+mod publisher;
+mod telemetry;
+mod topology;
