@@ -299,15 +299,16 @@ impl ListenerContainer {
         started
     }
 
-    /// Stops consuming a queue, as a [stop](Self::stop) would, without disturbing the others.
+    /// Stops consuming a queue, as a [stop](Self::stop) would, without disturbing the others. A
+    /// temporary queue is deleted.
     ///
     /// # Errors
     /// If the container does not consume that queue.
     pub async fn remove_queue(&self, queue: &str) -> Result<StopReport, Error> {
         let (sender, report) = oneshot::channel();
-        self.supervisor.change(|plan| {
-            let removed = plan.queues.extract_if(.., |known| known.name() == queue).count();
-            ensure!(removed > 0, NotFound, "the container does not consume queue {queue:?}");
+        let disposable = self.supervisor.change(|plan| {
+            let removed = plan.queues.extract_if(.., |known| known.name() == queue).next();
+            ensure!(removed.is_some(), NotFound, "the container does not consume queue {queue:?}");
             if let Some(run) = &mut plan.run
                 && let Some(pool) =
                     run.pools.iter_mut().find(|pool| pool.feed.queue.name() == queue)
@@ -315,9 +316,15 @@ impl ListenerContainer {
                 pool.stop_by(after(Instant::now(), self.settings().stop_timeout));
                 run.removals.push((Arc::clone(&pool.feed), sender));
             }
-            Ok::<_, Error>(())
+            let temporary = removed.is_some_and(|queue| queue.is_temporary());
+            Ok::<_, Error>(plan.run.as_ref().filter(|_| temporary).map(|run| Arc::clone(&run.link)))
         })?;
-        Ok(report.await.unwrap_or_default())
+        let report = report.await.unwrap_or_default();
+        if let Some(link) = disposable {
+            // If this fails, the connection is gone and has taken the queue with it.
+            let _ = link.with_channel(async |channel| channel.delete_queue(queue).await).await;
+        }
+        Ok(report)
     }
 
     /// The current state. It asks the broker nothing, so it is cheap enough for any probe.

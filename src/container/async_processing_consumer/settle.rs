@@ -109,10 +109,11 @@ impl AsyncProcessingConsumer {
             .as_ref()
             .filter(|_| matches!(action, Action::Retry | Action::RetryAfter(_)))
         {
+            let was_open = feed.core.circuit_open();
             let verdict =
                 lock(breaker).failed(task.outage.as_ref().map_or(0, |outage| outage.waits), now);
             if verdict != Verdict::Counted {
-                feed.report(&format!("the circuit breaker is open: {text}"), true);
+                feed.report(&format!("the circuit breaker is open: {text}"), was_open);
             }
             match verdict {
                 Verdict::Excused if task.receipt.is_some() => {
