@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::Message;
 use crate::{Error, ErrorKind, error::ensure};
 
+const LATIN_1: [&str; 6] = ["iso-8859-1", "iso8859-1", "iso8859_1", "iso_8859-1", "latin1", "l1"];
 const JAVA_OBJECT: &str = "application/x-java-serialized-object";
 
 impl Message {
@@ -52,9 +53,12 @@ impl Message {
             Decode,
             "the body is a Java-serialized object, which is never interpreted; have the sender use JSON"
         );
-        let (charset, mark) = match Encoding::for_bom(&self.body) {
-            Some(marked) => marked,
-            None => (self.charset()?, 0),
+        let declared = self.charset()?;
+        // In a single-byte charset, the bytes of a mark are ordinary letters.
+        let marked = Encoding::for_bom(&self.body)
+            .filter(|_| [UTF_8, UTF_16BE, UTF_16LE].map(Some).contains(&declared));
+        let Some((charset, mark)) = marked.or(declared.map(|declared| (declared, 0))) else {
+            return Ok(encoding_rs::mem::decode_latin1(&self.body));
         };
         let text = charset.decode_without_bom_handling_and_without_replacement(&self.body[mark..]);
         text.ok_or_else(|| {
@@ -88,14 +92,21 @@ impl Message {
         })
     }
 
-    fn charset(&self) -> Result<&'static Encoding, Error> {
-        let known = |label: &str| {
-            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Decode,
-                    format_args!("the body's charset or encoding {label:?} is unknown"),
-                )
-            })
+    /// `None` is ISO-8859-1, which `encoding_rs` has no `Encoding` for.
+    fn charset(&self) -> Result<Option<&'static Encoding>, Error> {
+        // Browsers, and so `encoding_rs`, read these labels differently from IANA and Java.
+        let known = |label: &str| match label.trim() {
+            "UTF-8" => Ok(Some(UTF_8)),
+            label if label.eq_ignore_ascii_case("utf-16") => Ok(Some(UTF_16BE)),
+            label if LATIN_1.iter().any(|name| label.eq_ignore_ascii_case(name)) => Ok(None),
+            label => {
+                Encoding::for_label_no_replacement(label.as_bytes()).map(Some).ok_or_else(|| {
+                    Error::new(
+                        ErrorKind::Decode,
+                        format_args!("the body's charset or encoding {label:?} is unknown"),
+                    )
+                })
+            }
         };
         let says_nothing = |label: &str| {
             ["", "identity", "binary", "7bit", "8bit"]
@@ -111,7 +122,7 @@ impl Message {
             .and_then(|name| name.replace([' ', '\t'], "").parse::<mime::Mime>().ok());
         match mime.as_ref().and_then(|mime| mime.get_param(mime::CHARSET)) {
             Some(label) => known(label.as_str()),
-            None => Ok(UTF_8),
+            None => Ok(Some(UTF_8)),
         }
     }
 }
