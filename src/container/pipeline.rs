@@ -50,6 +50,15 @@ impl Item {
         Self { delivery, key: None, progress, outcome: Ok(None), compressed: None, fragment: false }
     }
 
+    /// About how much memory it takes that the prefetch does not account for.
+    pub(super) fn unpacked_size(&self) -> usize {
+        if !self.fragment && self.compressed.is_none() {
+            return 0;
+        }
+        let properties = self.delivery.encode_properties().map_or(0, |bytes| bytes.len());
+        size_of::<Self>() + size_of::<Message>() + properties + self.delivery.body().len()
+    }
+
     /// The copy to park or delay.
     pub(crate) fn copy(&self, error: &str) -> Message {
         let (delivery, progress) = (&self.delivery, self.progress);

@@ -103,7 +103,8 @@ pub struct ContainerSettings {
     /// it. Set it if a policy lowers it from RabbitMQ's 20; a message is parked at half of it.
     #[serde(deserialize_with = "lenient::one")]
     pub delivery_limit: u32,
-    /// A body that decompresses to more bytes than this is parked. The default is 64 MiB.
+    /// A body that decompresses to more bytes than this is parked, and a worker that holds this
+    /// much decompressed waits before it unpacks more. The default is 64 MiB.
     #[serde(deserialize_with = "lenient::size")]
     pub max_decompressed_size: usize,
 }

@@ -1,5 +1,10 @@
 //! A worker's record of one message.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
 use tokio::time::Instant;
 
 use super::{
@@ -16,6 +21,26 @@ pub(super) struct Task {
     pub(super) receipt: Option<Receipt>,
     pub(super) arrived: Instant,
     pub(super) outage: Option<Box<Outage>>,
+    _unpacked: Option<Share>,
+}
+
+/// The bytes that a worker's tasks have been unpacked to. A small body can decompress to the limit, and
+/// a buffer full of those must not do so all at once.
+#[derive(Default)]
+pub(super) struct Unpacked(Arc<AtomicUsize>);
+
+impl Unpacked {
+    pub(super) fn bytes(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+}
+
+struct Share(Arc<AtomicUsize>, usize);
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
 }
 
 /// Kept while a message waits for something that it is not to blame for.
@@ -27,8 +52,13 @@ pub(super) struct Outage {
 }
 
 impl Task {
-    pub(super) fn new(item: Item, receipt: Receipt, arrived: Instant) -> Self {
-        Self { item, receipt: Some(receipt), arrived, outage: None }
+    pub(super) fn new(item: Item, receipt: Receipt, arrived: Instant, unpacked: &Unpacked) -> Self {
+        let size = item.unpacked_size();
+        let _unpacked = (size > 0).then(|| {
+            unpacked.0.fetch_add(size, Relaxed);
+            Share(Arc::clone(&unpacked.0), size)
+        });
+        Self { item, receipt: Some(receipt), arrived, outage: None, _unpacked }
     }
 }
 

@@ -35,14 +35,16 @@ impl AsyncProcessingConsumer {
                     return next_retry;
                 }
                 while self.schedule.ready().len() < size
+                    && self.has_room()
                     && let Some(received) = consumer.next_message()
                 {
                     self.admit(consumer, received);
                 }
                 let Some(first) = self.schedule.ready().front() else { return next_retry };
                 // A batch that cannot fill up does not wait.
-                let can_grow =
-                    self.course == Course::Running && usize::from(consumer.prefetch()) >= size;
+                let can_grow = self.course == Course::Running
+                    && usize::from(consumer.prefetch()) >= size
+                    && self.has_room();
                 if self.schedule.ready().len() < size && can_grow {
                     let due = after(first.arrived, self.feed.settings().batch_wait);
                     if due > now {
@@ -63,6 +65,10 @@ impl AsyncProcessingConsumer {
         None
     }
 
+    fn has_room(&self) -> bool {
+        self.unpacked.bytes() <= self.feed.settings().max_decompressed_size
+    }
+
     fn admit(
         &mut self,
         consumer: &mut BlockingQueueConsumer,
@@ -73,9 +79,11 @@ impl AsyncProcessingConsumer {
             consumer.split(receipt, items.len());
         }
         for mut item in items {
-            match std::mem::replace(&mut item.outcome, Ok(None)) {
-                Ok(_) => self.schedule.push(Task::new(item, receipt, arrived)),
-                Err(fault) => self.fail(Some(consumer), Task::new(item, receipt, arrived), *fault),
+            let outcome = std::mem::replace(&mut item.outcome, Ok(None));
+            let task = Task::new(item, receipt, arrived, &self.unpacked);
+            match outcome {
+                Ok(_) => self.schedule.push(task),
+                Err(fault) => self.fail(Some(consumer), task, *fault),
             }
         }
     }

@@ -21,7 +21,7 @@ use super::{
     feed::Feed,
     schedule::Schedule,
     status::{Phase, Status},
-    task::Task,
+    task::{Task, Unpacked},
     window::Window,
 };
 use crate::{Error, ErrorKind, util::Backoff};
@@ -39,6 +39,7 @@ pub(super) struct AsyncProcessingConsumer {
     course: Course,
     window: Window,
     schedule: Schedule<Task>,
+    unpacked: Unpacked,
     calls: Calls,
     errands: FuturesUnordered<BoxFuture<'static, (Task, Ending)>>,
     runner: Arc<Runner>,
@@ -66,6 +67,7 @@ impl AsyncProcessingConsumer {
             course: Course::Running,
             window: Window::new(&pipeline.settings, pipeline.shape),
             schedule: Schedule::new(pipeline.is_serial()),
+            unpacked: Unpacked::default(),
             calls: Calls::new(&feed.core),
             errands: FuturesUnordered::new(),
             runner: Arc::new(Runner { status: Arc::clone(&status), retiring: retiring.clone() }),

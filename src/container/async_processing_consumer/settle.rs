@@ -86,7 +86,7 @@ impl AsyncProcessingConsumer {
         );
         self.fail(
             Some(consumer),
-            Task::new(item, received.receipt, received.arrived),
+            Task::new(item, received.receipt, received.arrived, &self.unpacked),
             Fault { action: Action::Undeliverable, text },
         );
     }
