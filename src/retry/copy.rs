@@ -31,7 +31,8 @@ const PACKED: &str = "x-headers-in-body";
 const OURS: [&str; 7] =
     [ERROR, ATTEMPTS, ORIGINAL_EXCHANGE, ORIGINAL_KEY, FAILED_QUEUE, FAILED_AT, DELAYS];
 
-const DEATH: &str = "x-death";
+pub(crate) const DEATH: &str = "x-death";
+pub(crate) const ACQUIRED_COUNT: &str = "x-acquired-count";
 /// Headers that would act again, and the inert names that they move to.
 const ACTIVE: [(&str, &str); 6] = [
     ("CC", "x-original-cc"),
@@ -39,7 +40,7 @@ const ACTIVE: [(&str, &str); 6] = [
     ("x-delay", "x-original-delay"),
     (DEATH, "x-original-death"),
     (DELIVERY_COUNT, "x-original-delivery-count"),
-    ("x-acquired-count", "x-original-acquired-count"),
+    (ACQUIRED_COUNT, "x-original-acquired-count"),
 ];
 const ORIGINAL_USER: &str = "x-original-user-id";
 const ORIGINAL_EXPIRATION: &str = "x-original-expiration";
