@@ -1,0 +1,99 @@
+//! What the compiler says about a wrong signature. Only this crate's own words are checked, since
+//! the rest changes with each release. `rustc` runs directly against the library that cargo has
+//! built, so no dependency is built again.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    let this_test = std::env::current_exe().unwrap();
+    let is_ours = |path: &PathBuf| {
+        let name = path.file_name().unwrap().to_string_lossy();
+        name.starts_with("librabbit_listener-") && name.ends_with(".rlib")
+    };
+    let files = this_test.parent().unwrap().read_dir().unwrap();
+    let mut builds: Vec<_> = files.map(|file| file.unwrap().path()).filter(is_ours).collect();
+    builds.sort_by_key(|path| path.metadata().unwrap().modified().unwrap());
+    // A newer build may come from another toolchain.
+    let usable = |build: &PathBuf| compile(build, "builder.handler(async |_: String| ())").is_ok();
+    builds.into_iter().rfind(usable).expect("rustc compiles a correct handler")
+});
+
+fn compile(library: &Path, code: &str) -> Result<(), String> {
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("user.rs");
+    let program = format!(
+        "use rabbit_listener::*;\npub fn user(builder: ContainerBuilder) {{ let _ = {{\n{code}\n}}; }}"
+    );
+    std::fs::write(&source, program).unwrap();
+    let output = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
+        .args(["--edition=2024", "--crate-type=lib", "--emit=metadata", "--out-dir"])
+        .args([folder.path(), &source])
+        .arg(format!("--extern=rabbit_listener={}", library.display()))
+        .arg(format!("-Ldependency={}", library.parent().unwrap().display()))
+        .output()
+        .unwrap();
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(String::from_utf8_lossy(&output.stderr).into())
+    }
+}
+
+#[track_caller]
+fn assert_advises(code: &str, advice: &str) {
+    let errors = compile(&LIBRARY, code).expect_err("it compiled");
+    assert!(errors.contains(advice), "no {advice:?} in:\n{errors}");
+}
+
+#[test]
+fn an_argument_that_is_no_extractor_is_told_which_ones_there_are() {
+    assert_advises(
+        "struct Order; async fn ship(_: Order) {} builder.handler(ship)",
+        "each argument must be an owned extractor: `Json<T>`",
+    );
+}
+
+#[test]
+fn a_plain_function_is_pointed_to_blocking() {
+    assert_advises("fn ship(_: String) {} builder.handler(ship)", "in `blocking(...)`");
+}
+
+#[test]
+fn a_wrong_return_type_is_told_the_right_ones() {
+    assert_advises(
+        "async fn ship() -> u32 { 1 } builder.handler(ship)",
+        "must return `()`, `Json<T>`",
+    );
+}
+
+#[test]
+fn missing_state_is_a_compile_error_that_says_how_to_give_it() {
+    assert_advises("async fn ship(_: State<u32>) {} builder.handler(ship)", "call `.state(...)`");
+}
+
+#[test]
+fn a_function_given_as_a_listener_is_pointed_to_handler() {
+    assert_advises("async fn ship() {} builder.listener(ship)", "call `.handler(...)`");
+}
+
+#[test]
+fn a_batch_handler_without_a_vec_is_shown_its_signature() {
+    assert_advises(
+        "async fn store(_: String, _: Headers) {} builder.batch_handler(store)",
+        "a batch handler is an `async fn(Vec<T>)`",
+    );
+}
+
+#[test]
+fn a_builder_without_a_listener_cannot_start() {
+    assert_advises("builder.start()", "HasListener");
+}
+
+#[test]
+fn an_ack_handle_cannot_be_settled_twice() {
+    assert_advises("|handle: AckHandle| { handle.ack(); handle.ack() }", "AckHandle::ack");
+}
