@@ -9,5 +9,6 @@ mod idempotency;
 mod listeners;
 mod messages;
 mod publisher;
+mod spring;
 mod telemetry;
 mod topology;

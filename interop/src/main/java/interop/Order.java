@@ -1,0 +1,4 @@
+package interop;
+
+/** A JSON payload. */
+public record Order(int id, String item) {}

@@ -1,0 +1,13 @@
+//! The crate against a running Spring AMQP. `interop/run` builds the Java side and runs this.
+
+mod peer;
+
+mod batches;
+mod bodies;
+mod compression;
+mod migration;
+mod parking;
+mod properties;
+mod requests;
+mod topology;
+mod types;
