@@ -85,8 +85,9 @@ pub(super) struct BlockingQueueConsumer {
     handover: Option<Handover>,
     next_handover: Instant,
     last_tag: u64,
-    /// Whether the latest delivery was no suspect.
-    pub(super) trusted: bool,
+    /// How often the latest delivery had been returned.
+    latest_returns: Option<u32>,
+    withholding: bool,
     hand_back_next: bool,
     /// The settlement frames written since an instant, and when there were last many.
     frames: (Instant, u32),
@@ -127,7 +128,8 @@ impl BlockingQueueConsumer {
             handover: None,
             next_handover: now,
             last_tag: 0,
-            trusted: false,
+            latest_returns: None,
+            withholding: false,
             hand_back_next: false,
             frames: (now, 0),
             last_burst: None,
@@ -193,11 +195,12 @@ impl BlockingQueueConsumer {
                 inbound,
                 arrived: now,
             };
-            if std::mem::take(&mut self.hand_back_next) && returns < self.feed.limits.suspect {
+            // A quorum queue gives out returned messages first, so one of those has overtaken nothing.
+            if std::mem::take(&mut self.hand_back_next) && returns == 0 {
                 self.settle(received.receipt, Settlement::HandBack);
                 continue;
             }
-            self.trusted = returns < self.feed.limits.suspect;
+            self.latest_returns = Some(returns);
             if returns >= self.feed.limits.park {
                 return Ok(Some(received));
             }
@@ -213,6 +216,23 @@ impl BlockingQueueConsumer {
     /// How long the head of the buffer has waited, if there is one.
     pub(super) fn longest_wait(&self, now: Instant) -> Option<Duration> {
         self.buffer.oldest().map(|received| now - received.arrived)
+    }
+
+    /// Whether the latest delivery was no suspect.
+    pub(super) fn is_trusted(&self) -> bool {
+        self.latest_returns.is_some_and(|returns| returns < self.feed.limits.suspect)
+    }
+
+    /// A quorum queue puts what is returned behind what was returned before. So if an earlier, wider
+    /// channel may have returned more than this one has taken, closing would change the order.
+    pub(super) fn closing_would_reorder(&self, widest: u16) -> bool {
+        self.latest_returns != Some(0)
+            && (self.current.prefetch < widest || self.handover.is_some())
+    }
+
+    /// While acks are withheld, the broker sends nothing beyond the prefetch.
+    pub(super) fn withhold_acks(&mut self, withhold: bool) {
+        self.withholding = withhold;
     }
 
     pub(super) fn acks(&self) -> &Acks {
@@ -237,6 +257,9 @@ impl BlockingQueueConsumer {
     /// Writes the settlements if they are due, and returns when to ask again. `patient` lets them
     /// gather until the consumer is at its limit.
     pub(super) fn flush_if_due(&mut self, patient: bool, now: Instant) -> Option<Instant> {
+        if self.withholding {
+            return None;
+        }
         if let Some(handover) = &self.handover {
             return self.acks.has_finished().then_some(handover.began + HANDOVER_LIMIT);
         }
@@ -250,7 +273,7 @@ impl BlockingQueueConsumer {
     }
 
     pub(super) fn flush_unless_held(&mut self, now: Instant) {
-        if self.handover.is_none() {
+        if self.handover.is_none() && !self.withholding {
             self.flush(now);
         }
     }

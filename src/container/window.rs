@@ -41,6 +41,7 @@ pub(super) struct Window {
     most: u16,
     /// The consumer cannot be replaced while it runs, so it starts wide and stays so.
     rigid: bool,
+    hoarding: Duration,
     /// The deliveries that can be in calls at once.
     at_once: f64,
     seconds_per_call: Option<f64>,
@@ -59,6 +60,8 @@ impl Window {
             least: if fixed { most } else { at_once },
             most,
             rigid: settings.exclusive || settings.ack_mode == AckMode::OnReceipt,
+            // With workers beside it, there is no order to keep and somebody to take the work.
+            hoarding: if *settings.consumers.end() > 1 { HOARDING / 3 } else { HOARDING },
             at_once: at_once.into(),
             seconds_per_call: None,
             bytes_per_body: 0.0,
@@ -90,7 +93,7 @@ impl Window {
         &self,
         Sight { width, trusted, longest_wait, circuit_open }: Sight,
     ) -> Option<Resize> {
-        let hoarding = longest_wait >= HOARDING;
+        let hoarding = longest_wait >= self.hoarding;
         if self.rigid || (width == self.most && !hoarding && !circuit_open) {
             return None;
         }

@@ -3,6 +3,7 @@
 mod dispatch;
 mod resize;
 mod settle;
+mod wind_down;
 
 use std::{
     pin::{Pin, pin},
@@ -14,6 +15,7 @@ use futures::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 
+use self::wind_down::Course;
 use super::{
     blocking_queue_consumer::BlockingQueueConsumer,
     calls::Calls,
@@ -43,20 +45,6 @@ pub(super) struct AsyncProcessingConsumer {
     calls: Calls,
     errands: FuturesUnordered<BoxFuture<'static, (Task, Ending)>>,
     runner: Arc<Runner>,
-}
-
-/// The steps from running to closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Course {
-    Running,
-    /// It takes no more deliveries, and handles those that it has.
-    Draining,
-    /// It starts one more call, if a batch is being gathered.
-    Flushing,
-    /// It waits for its calls and errands.
-    Finishing,
-    /// The queue has its acks. Only a delivery that has to be parked at once is still dealt with.
-    CaughtUp,
 }
 
 impl AsyncProcessingConsumer {
@@ -124,12 +112,11 @@ impl AsyncProcessingConsumer {
             while let Some(undeliverable) = consumer.fill(now)? {
                 self.park_uncalled(consumer, undeliverable);
             }
-            if self.course != Course::Running || self.retiring.is_cancelled() {
-                match self.wind_down(consumer, now).await? {
-                    Some(Course::CaughtUp) if self.is_quiet() => return consumer.close().await,
-                    Some(_) => {}
-                    None => continue,
-                }
+            if self.retiring.is_cancelled() && self.wind_down(consumer, now).await? {
+                continue;
+            }
+            if self.course == Course::CaughtUp && self.is_quiet() {
+                return consumer.close().await;
             }
             let pace = self.resize(consumer, now).await?;
             let next_call = if pace.may_call { self.start_calls(consumer, now) } else { None };
@@ -148,34 +135,6 @@ impl AsyncProcessingConsumer {
                 () = self.retiring.cancelled(), if self.course == Course::Running => {}
             }
         }
-    }
-
-    /// Takes the next step towards closing. `None` means that more may have arrived meanwhile.
-    async fn wind_down(
-        &mut self,
-        consumer: &mut BlockingQueueConsumer,
-        now: Instant,
-    ) -> Result<Option<Course>, Error> {
-        let drained = self.schedule.is_empty() && consumer.longest_wait(now).is_none();
-        let stuck = self.status.is_stalled() || self.feed.core.circuit_open();
-        self.course = match self.course {
-            Course::Running
-                if self.feed.settings().finish_buffered && self.feed.stopping.is_cancelled() =>
-            {
-                consumer.unsubscribe().await?;
-                Course::Draining
-            }
-            Course::Running if self.feed.core.pipeline.shape.batched => Course::Flushing,
-            Course::Running => Course::Finishing,
-            Course::Draining if (drained && self.is_quiet()) || stuck => Course::Finishing,
-            Course::Finishing if self.is_quiet() => {
-                self.show(consumer);
-                consumer.catch_up().await?;
-                Course::CaughtUp
-            }
-            course => return Ok(Some(course)),
-        };
-        Ok(None)
     }
 
     /// Waits until subscribing again could lead to progress, since each lost channel is charged to
@@ -226,11 +185,14 @@ impl AsyncProcessingConsumer {
     }
 
     fn show(&self, consumer: &BlockingQueueConsumer) {
-        // What arrives during the close was never ours.
         if self.course != Course::CaughtUp {
-            self.status.show_held(consumer.acks().unfinished(), consumer.acks().oldest());
+            self.show_held(consumer);
         }
         self.show_calls();
+    }
+
+    fn show_held(&self, consumer: &BlockingQueueConsumer) {
+        self.status.show_held(consumer.acks().unfinished(), consumer.acks().oldest());
     }
 
     fn show_calls(&self) {

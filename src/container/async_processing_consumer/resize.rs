@@ -30,7 +30,9 @@ impl AsyncProcessingConsumer {
             patient: false,
         };
         if self.course != Course::Running {
-            consumer.flush(now);
+            if !matches!(self.course, Course::Emptying(_)) {
+                consumer.flush(now);
+            }
             return Ok(pace);
         }
         consumer.advance_handover(now).await?;
@@ -38,7 +40,7 @@ impl AsyncProcessingConsumer {
         let longest_wait = consumer.longest_wait(now).unwrap_or_default();
         let sight = Sight {
             width: consumer.prefetch(),
-            trusted: consumer.trusted,
+            trusted: consumer.is_trusted(),
             longest_wait,
             circuit_open,
         };

@@ -182,8 +182,11 @@ impl AsyncProcessingConsumer {
             Ok(Some(settlement)) => self.settle(consumer, task, settlement),
             // It keeps its key, so that nothing overtakes it before the close returns it.
             Ok(None) => {
-                self.course =
-                    if self.course == Course::Draining { Course::Finishing } else { self.course }
+                self.course = if matches!(self.course, Course::Draining | Course::Emptying(_)) {
+                    Course::Finishing
+                } else {
+                    self.course
+                }
             }
             Err(fault) => self.fail(consumer, task, fault),
         }
