@@ -142,6 +142,12 @@ impl<Stage> ContainerBuilder<Stage> {
     /// waits for none.
     ///
     /// Waiting deliveries take up prefetch, so a backlog on one key can hold up the others.
+    ///
+    /// ```
+    /// # fn example(builder: rabbit_listener::ContainerBuilder) {
+    /// builder.in_flight(64).order_by(|delivery| delivery.headers().get_str("account").map(str::to_owned));
+    /// # }
+    /// ```
     pub fn order_by<K: Hash>(
         mut self,
         key: impl Fn(&Delivery) -> Option<K> + Send + Sync + 'static,

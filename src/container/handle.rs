@@ -274,25 +274,21 @@ impl ListenerContainer {
             plan.run.iter().flat_map(|run| &run.removals).any(|(feed, _)| feed.queue.name() == name)
         };
         self.supervisor.wait_for(|plan| (!winding_down(plan)).then_some(())).await;
-        let running = self.supervisor.change(|plan| {
+        let feed = self.supervisor.change(|plan| {
             self.settings().check_queue(&queue, &plan.queues)?;
             plan.queues.push(queue.clone());
-            let run = plan.run.as_mut().filter(|run| !run.stopping);
-            Ok::<_, Error>(
-                run.map(|run| {
-                    run.pools.push(Pool::new(Arc::new(Feed::new(
-                        core,
-                        &run.link,
-                        queue,
-                        &plan.queues,
-                    ))))
-                })
-                .is_some(),
-            )
+            let Some(run) = plan.run.as_mut().filter(|run| !run.stopping) else { return Ok(None) };
+            let feed = Arc::new(Feed::new(core, &run.link, queue, &plan.queues));
+            run.pools.push(Pool::new(Arc::clone(&feed)));
+            Ok::<_, Error>(Some((feed, plan.paused)))
         })?;
-        let patience = after(Instant::now(), core.broker.settings().startup_wait);
-        let started =
-            if running { self.until_started(Some(&name), patience).await } else { Ok(()) };
+        let wait = core.broker.settings().startup_wait;
+        let started = match feed {
+            // No worker will look for the queue until the pause ends.
+            Some((feed, true)) => persist(wait, || feed.prepare()).await,
+            Some((_, false)) => self.until_started(Some(&name), after(Instant::now(), wait)).await,
+            None => Ok(()),
+        };
         if started.is_err() {
             let _ = self.remove_queue(&name).await;
         }

@@ -200,6 +200,12 @@ impl ContainerSettings {
         self.circuit_breaker.iter().try_for_each(CircuitBreaker::check)?;
         self.reply_to.iter().try_for_each(Destination::check)?;
 
+        let usual = Self::default();
+        require!(
+            shape.batched
+                || (self.batch_size, self.batch_wait) == (usual.batch_size, usual.batch_wait),
+            "`batch_size` and `batch_wait` need a batch listener; use `batch_handler`"
+        );
         let delays = !self.retry.delayed.is_empty();
         require!(
             !(shape.batched && self.ack_mode == AckMode::Manual),

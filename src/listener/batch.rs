@@ -90,26 +90,26 @@ pub trait BatchHandler<Args, S = ()>: Send + Sync + Sized + 'static {
 #[diagnostic::do_not_recommend]
 impl<F, Fut, T: FromDelivery<S> + Send, S: Sync> BatchHandler<(T,), S> for F
 where
-    F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
+    F: FnOnce(Vec<T>) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output: Into<BatchOutcome>> + Send,
 {
     type Item = T;
 
     async fn call(&self, items: Vec<T>, _: &S) -> BatchOutcome {
-        self(items).await.into()
+        self.clone()(items).await.into()
     }
 }
 
 #[diagnostic::do_not_recommend]
 impl<F, Fut, T: FromDelivery<S> + Send, S: Clone + Sync> BatchHandler<(S, T), S> for F
 where
-    F: Fn(State<S>, Vec<T>) -> Fut + Send + Sync + 'static,
+    F: FnOnce(State<S>, Vec<T>) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output: Into<BatchOutcome>> + Send,
 {
     type Item = T;
 
     async fn call(&self, items: Vec<T>, state: &S) -> BatchOutcome {
-        let call = self(State(state.clone()), items);
+        let call = self.clone()(State(state.clone()), items);
         call.await.into()
     }
 }

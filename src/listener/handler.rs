@@ -21,12 +21,16 @@ use super::{
 /// }
 /// ```
 ///
+/// A closure is cloned for each call, so share what it captures with an `Arc`.
+///
 /// `Args` only tells the implementations apart, and `S` is the container's state.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handler",
     label = "not a handler",
     note = "a handler is an `async fn` whose future is `Send`; wrap a plain `fn` in `blocking(...)`",
     note = "each argument must be an owned extractor: `Json<T>`, `String`, `Bytes`, `Headers`, `Message`, `Delivery`, `AckHandle`, or `State<{S}>`",
+    note = "`Json<T>` needs `T: Deserialize` as an argument, and `T: Serialize` as a reply",
+    note = "what a closure captures must be `Clone`; a function of a `Vec` goes to `.batch_handler(...)`",
     note = "it must return `()`, `Json<T>`, `String`, `Bytes` or `Message`, or one of them in a `Result<_, Failure>`",
     note = "for another type in `State<_>`, call `.state(...)` before `.handler(...)`"
 )]
@@ -68,12 +72,12 @@ macro_rules! function {
         #[diagnostic::do_not_recommend]
         impl<F, Fut, S: Sync, $($T: FromDelivery<S>),*> Handler<($($T,)*), S> for F
         where
-            F: Fn($($T),*) -> Fut + Send + Sync + 'static,
+            F: FnOnce($($T),*) -> Fut + Clone + Send + Sync + 'static,
             Fut: Future<Output: IntoReply> + Send,
         {
             async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
                 #[allow(non_snake_case)]
-                let call = <($($T,)*)>::from_delivery(delivery, state).map(|($($T,)*)| self($($T),*))?;
+                let call = <($($T,)*)>::from_delivery(delivery, state).map(|($($T,)*)| self.clone()($($T),*))?;
                 respond(delivery, call.await)
             }
         }

@@ -55,11 +55,11 @@ impl fmt::Debug for Next {
 #[async_trait]
 impl<F, Fut> Middleware for F
 where
-    F: Fn(Delivery, Next) -> Fut + Send + Sync + 'static,
+    F: FnOnce(Delivery, Next) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(), Failure>> + Send,
 {
     async fn handle(&self, delivery: &Delivery, next: &Next) -> Result<(), Failure> {
-        self(delivery.clone(), next.clone()).await
+        self.clone()(delivery.clone(), next.clone()).await
     }
 }
 

@@ -132,6 +132,7 @@ impl<S: 'static> Router<S> {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<S: Sync + 'static> Handler<Router<S>, S> for Router<S> {
     async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
         let route = self.pick(delivery)?;

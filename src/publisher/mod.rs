@@ -177,6 +177,8 @@ impl Publisher {
         // Callers' correlation ids need not be unique, so ours stands in on the wire.
         let callers_id = message.correlation_id.replace(unique_id().into());
         message.reply_to = Some(DIRECT_REPLY_TO.into());
+        // A request that reaches no queue can have no reply.
+        let destination = Destination { mandatory: true, ..destination };
         let lane = self.outlets.request_lane(&destination.exchange);
         let (_, reply) = self.finish(self.submit(&lane, destination, message).await).await?;
         let mut reply = *reply.unwrap_or_default();
