@@ -92,8 +92,7 @@ impl Calls {
                 }
                 match ready!(self.spawned.poll_join_next(cx)) {
                     Some(Ok(called)) => Poll::Ready(Some(called)),
-                    // Only a panic while an aborted call is dropped gets here. It ends the worker, which
-                    // returns its deliveries and is replaced.
+                    // Calls catch the user's panics, so this is one of ours. It costs the channel.
                     Some(Err(error)) if error.is_panic() => {
                         std::panic::resume_unwind(error.into_panic())
                     }

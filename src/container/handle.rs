@@ -57,6 +57,7 @@ pub struct ListenerContainer {
 pub(super) struct Prepared {
     link: Arc<Link>,
     patience: Instant,
+    stops: u64,
 }
 
 impl ListenerContainer {
@@ -80,6 +81,7 @@ impl ListenerContainer {
             paused: false,
             run: None,
             last_report: StopReport::default(),
+            stops: 0,
         };
         let core =
             Arc::new(Core { name, broker, pipeline, topology, breaker, changed: Notify::new() });
@@ -120,14 +122,23 @@ impl ListenerContainer {
                 .try_collect::<()>()
                 .await
         };
-        if let Err(error) = persist(wait, prepare_all).await {
+        let stops = lock(&self.supervisor.plan).stops;
+        let prepared = tokio::select! {
+            prepared = persist(wait, prepare_all) => prepared,
+            () = self.supervisor.wait_for(|plan| (plan.stops != stops).then_some(())) => Err(stopped()),
+            () = core.broker.0.closing.cancelled() => Err(stopped()),
+        };
+        if let Err(error) = prepared {
             link.close().await;
             return Err(error);
         }
-        Ok(Prepared { link, patience })
+        Ok(Prepared { link, patience, stops })
     }
 
-    pub(super) async fn launch(&self, Prepared { link, patience }: Prepared) -> Result<(), Error> {
+    pub(super) async fn launch(
+        &self,
+        Prepared { link, patience, stops }: Prepared,
+    ) -> Result<(), Error> {
         let launched = self.supervisor.change(|plan| {
             let pool = |queue: &Queue| {
                 Pool::new(Arc::new(Feed::new(
@@ -137,9 +148,7 @@ impl ListenerContainer {
                     &plan.queues,
                 )))
             };
-            let run = plan
-                .run
-                .is_none()
+            let run = (plan.run.is_none() && plan.stops == stops)
                 .then(|| Run::new(Arc::clone(&link), plan.queues.iter().map(pool).collect()));
             run.map(|run| plan.run = Some(run)).is_some()
         });
@@ -158,7 +167,7 @@ impl ListenerContainer {
     async fn until_started(&self, queue: Option<&str>, patience: Instant) -> Result<(), Error> {
         let check = |plan: &mut Plan, patient: bool| {
             let Some(run) = plan.run.as_ref().filter(|run| !run.stopping) else {
-                return Some(Err(Error::new(ErrorKind::Closed, "the container was stopped")));
+                return Some(Err(stopped()));
             };
             let pools = run
                 .pools
@@ -193,7 +202,10 @@ impl ListenerContainer {
 
     /// [Stops](Self::stop) with another limit. Of two limits, the earlier holds.
     pub async fn stop_within(&self, limit: Duration) -> StopReport {
-        self.supervisor.change(|plan| plan.run.as_mut().map(|run| run.stop_within(limit)));
+        self.supervisor.change(|plan| {
+            plan.stops += 1;
+            plan.run.as_mut().map(|run| run.stop_within(limit))
+        });
         self.supervisor
             .wait_for(|plan| {
                 plan.run.as_ref().is_none_or(|run| !run.stopping).then_some(plan.last_report)
@@ -355,6 +367,10 @@ impl ListenerContainer {
     pub(super) fn settings(&self) -> &ContainerSettings {
         &self.supervisor.core.pipeline.settings
     }
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the container was stopped, or its broker handle closed")
 }
 
 impl fmt::Debug for ListenerContainer {

@@ -177,7 +177,7 @@ impl Pipeline {
                     Err(panic) => {
                         let text = format!(
                             "the key function {}",
-                            Fault::from(Failure::panicked(&*panic)).text
+                            Fault::from(Failure::panicked(panic)).text
                         );
                         item.outcome = Err(Box::new(Fault::permanent(text)));
                     }

@@ -41,8 +41,7 @@ impl Worker {
         Self { status, retiring, finished_before: 0, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// Calls catch their own panics. One from anywhere else, such as the `Drop` of an aborted call,
-    /// costs the worker its channel and nothing more.
+    /// Calls catch their own panics. One from anywhere else costs the worker its channel and nothing more.
     async fn work(status: Arc<Status>, retiring: CancellationToken) {
         let mut backoff = Backoff::default();
         while let Err(panic) = AssertUnwindSafe(

@@ -35,6 +35,8 @@ pub(super) struct Plan {
     pub(super) paused: bool,
     pub(super) run: Option<Run>,
     pub(super) last_report: StopReport,
+    /// Counts the calls to stop, which also end a start that is still looking for its queues.
+    pub(super) stops: u64,
 }
 
 /// From a start to the end of its stop.

@@ -37,7 +37,7 @@ async fn off_the_runtime(
     let span = tracing::Span::current();
     let joined = tokio::task::spawn_blocking(move || span.in_scope(call)).await;
     joined.unwrap_or_else(|error| {
-        Err(error.try_into_panic().map_or_else(Failure::retry, |panic| Failure::panicked(&*panic)))
+        Err(error.try_into_panic().map_or_else(Failure::retry, Failure::panicked))
     })
 }
 

@@ -1,6 +1,12 @@
 //! How a listener says that a delivery failed, and what should happen to it.
 
-use std::{error::Error as StdError, fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    error::Error as StdError,
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::FutureExt;
 
@@ -125,11 +131,13 @@ impl Failure {
         AssertUnwindSafe(call)
             .catch_unwind()
             .await
-            .unwrap_or_else(|panic| Err(Self::panicked(&*panic)))
+            .unwrap_or_else(|panic| Err(Self::panicked(panic)))
     }
 
-    pub(crate) fn panicked(payload: &(dyn std::any::Any + Send)) -> Self {
-        Self::retry(format!("panicked: {}", panic_text(payload)))
+    pub(crate) fn panicked(payload: Box<dyn std::any::Any + Send>) -> Self {
+        let failure = Self::retry(format!("panicked: {}", panic_text(&*payload)));
+        discard(payload);
+        failure
     }
 }
 
@@ -182,14 +190,23 @@ impl Fault {
 
 impl From<Failure> for Fault {
     fn from(failure: Failure) -> Self {
+        // The error's `Display` is user code too.
+        let text =
+            catch_unwind(AssertUnwindSafe(|| cut(&failure.to_string(), MAX_TEXT).to_owned()));
+        let text = text.unwrap_or_else(|panic| {
+            discard(panic);
+            "the error panicked when it was shown".to_owned()
+        });
         let action = failure.action;
-        // The error's `Display` and `Drop` are user code too.
-        let text = std::panic::catch_unwind(AssertUnwindSafe(move || {
-            cut(&failure.to_string(), MAX_TEXT).to_owned()
-        }));
-        Self {
-            action,
-            text: text.unwrap_or_else(|_| "the error panicked when it was shown".to_owned()),
-        }
+        discard(failure);
+        Self { action, text }
+    }
+}
+
+/// Drops a user's value, whose `Drop` may panic.
+fn discard<T>(value: T) {
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop(value))) {
+        // Dropping this one could panic again.
+        std::mem::forget(panic);
     }
 }
