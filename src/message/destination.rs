@@ -94,9 +94,15 @@ impl Destination {
             Some(name) if !name.contains('/') || name.starts_with(DIRECT_REPLY_TO) => {
                 self.routing_key.clone()
             }
-            _ => Text::from_bytes(
-                &[self.exchange.as_bytes(), b"/", self.routing_key.as_bytes()].concat(),
-            ),
+            _ => {
+                let short = [self.exchange.as_bytes(), b"/", self.routing_key.as_bytes()].concat();
+                // With the exchange `a:` and the key `/b`, the short form would read as a type.
+                let misread = Self::from_address(&short).exchange != self.exchange;
+                let needs_type = misread && !self.exchange_name().contains('/');
+                Text::from_bytes(
+                    &[if needs_type { &b"direct://"[..] } else { b"" }, &short].concat(),
+                )
+            }
         }
     }
 }
@@ -140,6 +146,14 @@ mod tests {
                 Destination::from_address(address.as_bytes()),
                 Destination::exchange(exchange, key)
             );
+        }
+    }
+
+    #[test]
+    fn an_address_that_looks_like_another_form_reads_back_as_its_destination() {
+        for (exchange, key) in [("ee:", "/key"), (DIRECT_REPLY_TO, "key")] {
+            let destination = Destination::exchange(exchange, key);
+            assert_eq!(Destination::from_address(destination.to_address().as_bytes()), destination);
         }
     }
 

@@ -190,7 +190,7 @@ impl Message {
         Some(Destination::from_address(address.as_bytes()))
     }
 
-    /// Sets where a reply should go.
+    /// Sets where a reply should go. An address cannot name an exchange that has a `/` in its name.
     #[must_use]
     pub fn with_reply_to(self, destination: Destination) -> Self {
         Self { reply_to: Some(destination.to_address()), ..self }

@@ -28,9 +28,9 @@ pub enum HeaderValue {
     U32(u32),
     /// A signed 64-bit integer. RabbitMQ has no unsigned one.
     I64(i64),
-    /// A 32-bit float.
+    /// A finite 32-bit float.
     F32(f32),
-    /// A 64-bit float.
+    /// A finite 64-bit float.
     F64(f64),
     /// The number `value / 10^scale`.
     Decimal {
@@ -51,8 +51,8 @@ pub enum HeaderValue {
     Array(Vec<HeaderValue>),
     /// A nested table.
     Table(Headers),
-    /// An array or a table that arrived nested more than 32 deep. It is not decoded, and is sent on
-    /// as it came.
+    /// An array or a table that arrived nested more than 32 deep, or a float that arrived as NaN or
+    /// infinity. It is not decoded, and is sent on as it came.
     Opaque(OpaqueValue),
 }
 

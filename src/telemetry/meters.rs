@@ -80,6 +80,7 @@ impl SendMeters {
             Some(ErrorKind::Unroutable) => "unroutable",
             Some(ErrorKind::NotSent) => "not_sent",
             Some(ErrorKind::Unknown) => "unknown",
+            Some(ErrorKind::Timeout | ErrorKind::Connection) => "unanswered",
             Some(_) => "refused",
         };
         counter!(Self::SENT, "outcome" => outcome).increment(1);

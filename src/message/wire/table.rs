@@ -44,14 +44,22 @@ fn read_value(input: &mut Cursor<'_>, depth: usize) -> Option<HeaderValue> {
         b'I' => V::I32(i32::from_be_bytes(input.array()?)),
         b'i' => V::U32(input.u32()?),
         b'l' | b'L' => V::I64(i64::from_be_bytes(input.array()?)),
-        b'f' => V::F32(f32::from_be_bytes(input.array()?)),
-        b'd' => V::F64(f64::from_be_bytes(input.array()?)),
+        b'f' => match f32::from_be_bytes(input.array()?) {
+            n if n.is_finite() => V::F32(n),
+            n => opaque(b'f', &n.to_be_bytes()),
+        },
+        b'd' => match f64::from_be_bytes(input.array()?) {
+            n if n.is_finite() => V::F64(n),
+            n => opaque(b'd', &n.to_be_bytes()),
+        },
         b'D' => V::Decimal { scale: input.u8()?, value: i32::from_be_bytes(input.array()?) },
         b'S' => V::string(input.long()?),
         b'x' => V::Bytes(Bytes::copy_from_slice(input.long()?)),
         b'T' => V::Timestamp(input.u64()?),
         tag @ (b'A' | b'F') if depth == MAX_DEPTH => {
-            V::Opaque(OpaqueValue { tag, bytes: Bytes::copy_from_slice(input.long()?) })
+            let whole = input.0;
+            let length = input.long()?.len();
+            opaque(tag, &whole[..4 + length])
         }
         b'A' => {
             let (mut rest, mut items) = (Cursor(input.long()?), Vec::new());
@@ -63,6 +71,10 @@ fn read_value(input: &mut Cursor<'_>, depth: usize) -> Option<HeaderValue> {
         b'F' => V::Table(read_table(Cursor(input.long()?), depth + 1)?),
         _ => return None,
     })
+}
+
+fn opaque(tag: u8, bytes: &[u8]) -> HeaderValue {
+    HeaderValue::Opaque(OpaqueValue { tag, bytes: Bytes::copy_from_slice(bytes) })
 }
 
 fn write_table(table: &Headers, out: &mut Vec<u8>, depth: usize) -> Result<(), Error> {
@@ -94,6 +106,12 @@ fn write_value(value: &HeaderValue, out: &mut Vec<u8>, depth: usize) -> Result<(
         InvalidInput,
         "a header is nested more than {MAX_DEPTH} deep"
     );
+    // RabbitMQ closes the whole connection over one.
+    ensure!(
+        value.as_f64().is_none_or(f64::is_finite),
+        InvalidInput,
+        "a header cannot be NaN or infinite"
+    );
     match value {
         V::Void => fixed(out, b'V', &[]),
         V::Bool(value) => fixed(out, b't', &[u8::from(*value)]),
@@ -113,7 +131,7 @@ fn write_value(value: &HeaderValue, out: &mut Vec<u8>, depth: usize) -> Result<(
         V::String(text) => long(out, b'S', text.as_bytes()),
         V::BinaryString(bytes) => long(out, b'S', bytes),
         V::Bytes(bytes) => long(out, b'x', bytes),
-        V::Opaque(OpaqueValue { tag, bytes }) => long(out, *tag, bytes),
+        V::Opaque(OpaqueValue { tag, bytes }) => fixed(out, *tag, bytes),
         V::Array(items) => {
             out.put_u8(b'A');
             with_length(out, |out| {
