@@ -30,6 +30,10 @@ pub enum Work {
 #[serde(default)]
 pub struct Job {
     pub url: String,
+    /// The PEM file of the CA that an `amqps://` URL needs.
+    pub ca_file: String,
+    /// The Redis or PostgreSQL server of a variant that is named after one.
+    pub store_url: String,
     pub work: Work,
     /// Which of its configurations the contestant uses; only the contestant interprets it.
     pub variant: String,
@@ -53,6 +57,8 @@ impl Default for Job {
     fn default() -> Self {
         Self {
             url: String::new(),
+            ca_file: String::new(),
+            store_url: String::new(),
             work: Work::Drain,
             variant: String::new(),
             count: 0,

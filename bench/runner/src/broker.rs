@@ -31,8 +31,8 @@ struct Counts {
 }
 
 impl<'a> Queues<'a> {
-    pub async fn declare(job: &'a Job, queue_type: &str) -> Result<Self> {
-        let connection = Connection::connect(&job.url, Default::default()).await?;
+    pub async fn declare(url: &str, job: &'a Job, queue_type: &str) -> Result<Self> {
+        let connection = Connection::connect(url, Default::default()).await?;
         let channel = connection.create_channel().await?;
         channel.confirm_select(Default::default()).await?;
         let mut arguments = FieldTable::default();

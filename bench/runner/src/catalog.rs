@@ -6,8 +6,9 @@ use contest::{Job, Work};
 
 use crate::peer::{Peer, Program};
 use crate::scenario::Scenario;
-use crate::scenario::Server::{Classic, Quorum, Scripted};
+use crate::scenario::Server::{Classic, Quorum, Scripted, Tls};
 
+const OURS: Peer = cargo("ours", "ours");
 const LAPIN: Peer = cargo("lapin", "peer-lapin");
 const AMQPRS: Peer = cargo("amqprs", "peer-amqprs");
 const RUSTSTREAM: Peer = cargo("ruststream", "peer-ruststream");
@@ -30,6 +31,7 @@ pub fn comparisons() -> Vec<Scenario> {
     let job = Job::default;
     let drain = |name, server, fast, slow| {
         Scenario::new(name, "An empty listener", server, job())
+            .with(OURS,       "default",    fast)
             .with(LAPIN,      "ack-64th",   fast)
             .with(LAPIN,      "ack-each",   slow)
             .with(AMQPRS,     "ack-64th",   fast)
@@ -43,6 +45,8 @@ pub fn comparisons() -> Vec<Scenario> {
     };
     let send = |name, server, count| {
         Scenario::new(name, "Confirmed sends, 256 at a time", server, Job { work: Work::Send, concurrency: 256, ..job() })
+            .with(OURS,   "default",     count)
+            .with(OURS,   "send-all",    count)
             .with(LAPIN,  "pipeline",    count)
             .with(SPRING, "default",     count / 3)
             .with(SPRING, "one-channel", count)
@@ -58,19 +62,25 @@ pub fn comparisons() -> Vec<Scenario> {
         send("send",              Classic,   30_000),
         send("send-client-bound", Scripted, 100_000),
         Scenario::new("request", "Request and reply, 64 callers", Classic, request)
+            .with(OURS,   "default", 15_000)
             .with(SPRING, "default", 7_500),
-        Scenario::new("keyed", "A 10 ms listener, 256 in flight, ordered over 1,000 keys", Classic, keyed),
+        Scenario::new("keyed", "A 10 ms listener, 256 in flight, ordered over 1,000 keys", Classic, keyed)
+            .with(OURS, "default", 40_000),
         Scenario::new("retry", "1% of messages fail once and retry after 1 s", Classic, retry)
+            .with(OURS,   "default", 20_000)
             .with(SPRING, "default", 500),
         Scenario::new("latency", "Latency at 1,000 messages a second", Classic, latency)
+            .with(OURS,       "default",  2_000)
             .with(LAPIN,      "ack-each", 2_000)
             .with(SPRING,     "default",  2_000)
             .with(RUSTSTREAM, "default",  2_000),
         Scenario::new("memory-100k", "Memory over 100,000 messages", Scripted, job())
+            .with(OURS,         "default",  100_000)
             .with(LAPIN,        "ack-64th", 100_000)
             .with(SPRING,       "default",  100_000)
             .with(SPRING_SMALL, "default",  100_000),
         Scenario::new("memory-1m", "Memory over 1,000,000 messages", Scripted, job())
+            .with(OURS,   "default",  1_000_000)
             .with(LAPIN,  "ack-64th", 1_000_000)
             .with(SPRING, "default",  1_000_000),
     ]
@@ -82,18 +92,32 @@ pub fn comparisons() -> Vec<Scenario> {
 pub fn wide() -> Vec<Scenario> {
     let job = Job::default;
     let json = Job { json: true, properties: true, ..job() };
+    let ours = |scenario: Scenario, variants: &[&'static str], count| {
+        variants.iter().fold(scenario, |scenario, variant| scenario.with(OURS, variant, count))
+    };
+    let shape = |name, title, job, count| {
+        Scenario::new(name, title, Scripted, job).with(OURS, "default", count).with(LAPIN, "ack-64th", count)
+    };
+    let interfaces = [
+        "json", "router", "middleware", "batch", "batch-middleware", "manual", "on-receipt", "expedite",
+        "in-flight", "keyed", "blocking", "idempotent", "metrics", "tracing", "opentelemetry",
+    ];
+    let big_sends = Job { work: Work::Send, concurrency: 16, body_size: 1 << 20, ..job() };
     vec![
-        Scenario::new("interfaces", "JSON bodies with properties", Scripted, json.clone())
+        ours(Scenario::new("interfaces", "JSON bodies with properties", Scripted, json.clone()), &interfaces, 150_000)
             .with(LAPIN, "ack-64th", 100_000),
-        Scenario::new("interfaces-classic", "JSON bodies with properties", Classic, json)
-            .with(LAPIN, "ack-64th", 20_000),
-        Scenario::new("body-16b", "Bodies of 16 bytes", Scripted, Job { body_size: 16, ..job() })
-            .with(LAPIN, "ack-64th", 200_000),
-        Scenario::new("body-4kb", "Bodies of 4 KB", Scripted, Job { body_size: 4 << 10, ..job() })
-            .with(LAPIN, "ack-64th", 100_000),
-        Scenario::new("body-1mb", "Bodies of 1 MB", Scripted, Job { body_size: 1 << 20, ..job() })
-            .with(LAPIN, "ack-64th", 1_000),
-        Scenario::new("queues-100", "100 queues", Scripted, Job { queues: 100, ..job() })
-            .with(LAPIN, "ack-64th", 200_000),
+        ours(Scenario::new("stores", "Idempotency stores, 32 in flight", Classic, json.clone()), &["in-flight", "memory", "redis"], 20_000)
+            .with(OURS, "postgres", 5_000)
+            .with(OURS, "sqlite",   2_500),
+        ours(Scenario::new("parking", "Parking every message, and replaying", Classic, json), &["park", "replay"], 10_000),
+        Scenario::new("tls", "An empty listener", Tls, job())
+            .with(OURS, "default", 40_000),
+        shape("body-16b",   "Bodies of 16 bytes", Job { body_size: 16, ..job() },      250_000),
+        shape("body-4kb",   "Bodies of 4 KB",     Job { body_size: 4 << 10, ..job() }, 100_000),
+        shape("body-1mb",   "Bodies of 1 MB",     Job { body_size: 1 << 20, ..job() },   1_000),
+        shape("queues-100", "100 queues",         Job { queues: 100, ..job() },        500_000),
+        Scenario::new("send-1mb", "Confirmed sends of 1 MB, 16 at a time", Scripted, big_sends)
+            .with(OURS,  "default",  1_000)
+            .with(LAPIN, "pipeline", 1_000),
     ]
 }

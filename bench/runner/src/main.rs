@@ -12,16 +12,14 @@ mod rounds;
 mod scenario;
 mod trial;
 
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::{env, fs};
+use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use options::Options;
 use results::Outcome;
-use scenario::{Entry, Scenario, Server};
+use scenario::{Entry, Scenario};
 
 fn main() -> Result<()> {
     let options = Options::parse();
@@ -35,12 +33,7 @@ fn main() -> Result<()> {
     }
     scenarios.retain(|scenario| !scenario.entries.is_empty());
     ensure!(!scenarios.is_empty(), "these scenarios have no contestant");
-    if !options.prepared {
-        build(&scenarios)?;
-        if scenarios.iter().any(|scenario| scenario.server != Server::Scripted) {
-            return restart_with_broker();
-        }
-    }
+    build(&scenarios)?;
     measure(&scenarios, &options)
 }
 
@@ -55,17 +48,6 @@ fn build(scenarios: &[Scenario]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Always a private broker, whatever `AMQP_URL` says: a run fills queues and deletes them.
-fn restart_with_broker() -> Result<()> {
-    let error = Command::new(peer::root().join("../scripts/servers"))
-        .arg("--")
-        .arg(env::current_exe()?)
-        .arg("--prepared")
-        .args(env::args_os().skip(1))
-        .exec();
-    Err(error).context("cannot start scripts/servers")
 }
 
 /// One thread, which also serves as the scripted peer, leaves the other cores to the contestant.

@@ -33,9 +33,6 @@ pub struct Options {
     /// The folder for results.json, results.md and chart.svg [default: bench/target/results]
     #[arg(long)]
     pub out: Option<PathBuf>,
-    /// Set by the runner when it has built the peers and starts itself under scripts/servers
-    #[arg(long, hide = true)]
-    pub prepared: bool,
 }
 
 impl Options {

@@ -55,7 +55,7 @@ async fn start(scenario: &Scenario, entry: &Entry, warm_up: bool) -> Result<Proc
     let mut process = Process::start(entry.peer.program)?;
     if warm_up && entry.peer.program.needs_warm_up() {
         for (server, job) in scenario.warm_ups_for(entry) {
-            trial::run(&mut process, server, job).await.context("in the kept-up")?;
+            trial::run(&mut process, server, job).await.context("in the warm-up")?;
         }
     }
     Ok(process)

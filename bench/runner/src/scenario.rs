@@ -11,6 +11,8 @@ const COUNT_STEP: u64 = 250;
 pub enum Server {
     Classic,
     Quorum,
+    /// A classic queue, reached over TLS.
+    Tls,
     /// The scripted peer, which leaves the client as the limit.
     Scripted,
 }
@@ -20,6 +22,7 @@ impl Server {
         match self {
             Self::Classic => "RabbitMQ, classic queue",
             Self::Quorum => "RabbitMQ, quorum queue",
+            Self::Tls => "RabbitMQ over TLS, classic queue",
             Self::Scripted => "client-bound: a scripted peer, not a broker",
         }
     }

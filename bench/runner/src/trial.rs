@@ -1,10 +1,10 @@
 //! One run of one contestant, with the checks that make its figures count.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use contest::{Job, Report, Work};
+use harness::{Postgres, Rabbit, Redis, SecureRabbit};
 use scripted_peer::ScriptedPeer;
 use tokio::time::timeout;
 
@@ -21,6 +21,7 @@ pub async fn run(process: &mut Process, server: Server, job: Job) -> Result<Samp
         match server {
             Server::Classic => on_broker(process, job, "classic").await,
             Server::Quorum => on_broker(process, job, "quorum").await,
+            Server::Tls => over_tls(process, job).await,
             Server::Scripted => on_script(process, job).await,
         }
     };
@@ -29,12 +30,36 @@ pub async fn run(process: &mut Process, server: Server, job: Job) -> Result<Samp
     Ok(Sample::new(report, process.peak_memory_kb()?))
 }
 
+/// A fresh virtual host on a private broker, so that no run finds what another left.
 async fn on_broker(process: &mut Process, mut job: Job, queue_type: &str) -> Result<Report> {
-    // New names, so that no run finds what another left in queues derived from them.
-    static RUNS: AtomicU64 = AtomicU64::new(0);
-    job.queue = format!("bench{:04}", RUNS.fetch_add(1, Relaxed));
-    job.url = std::env::var("AMQP_URL").context("scripts/servers set no AMQP_URL")?;
-    let queues = Queues::declare(&job, queue_type).await?;
+    let rabbit = Rabbit::shared().await;
+    job.url = rabbit.url();
+    let (_redis, _postgres);
+    if job.variant == "redis" {
+        _redis = Redis::shared().await;
+        job.store_url = _redis.url();
+    } else if job.variant == "postgres" {
+        _postgres = Postgres::shared().await;
+        job.store_url = _postgres.url();
+    }
+    on_queues(process, &rabbit, job, queue_type).await
+}
+
+async fn over_tls(process: &mut Process, mut job: Job) -> Result<Report> {
+    let rabbit = SecureRabbit::shared().await;
+    let ca_file = crate::peer::target().join("ca.pem");
+    std::fs::write(&ca_file, &rabbit.certificates().ca)?;
+    (job.url, job.ca_file) = (rabbit.tls_url(), ca_file.display().to_string());
+    on_queues(process, &rabbit, job, "classic").await
+}
+
+async fn on_queues(
+    process: &mut Process,
+    rabbit: &Rabbit,
+    job: Job,
+    queue_type: &str,
+) -> Result<Report> {
+    let queues = Queues::declare(&rabbit.url(), &job, queue_type).await?;
     let report = match job.work {
         Work::Drain | Work::Keyed | Work::Retry => {
             queues.fill().await?;
