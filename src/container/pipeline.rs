@@ -214,8 +214,11 @@ impl Pipeline {
         let Some(batcher) = &self.batcher else {
             let first = &*first;
             let call = Failure::catching(async { self.chain.on_message(first).await });
-            let result =
-                self.limited(first.source(), call).instrument(span.clone()).await.flatten();
+            let result = self
+                .limited(std::slice::from_ref(first), call)
+                .instrument(span.clone())
+                .await
+                .flatten();
             return record(&mut items[0], result);
         };
 
@@ -228,7 +231,7 @@ impl Pipeline {
                 batcher.call(&batch).await
             }
         };
-        let results = self.limited(batch[0].source(), call).instrument(span.clone()).await;
+        let results = self.limited(&batch, call).instrument(span.clone()).await;
         let results = results.unwrap_or_else(|failure| failure.for_each_of(count));
         items.iter_mut().zip(results).for_each(|(item, result)| record(item, result));
     }
@@ -236,18 +239,26 @@ impl Pipeline {
     /// Aborts a call at its time limit, or when its channel has been gone for the stop timeout.
     async fn limited<T>(
         &self,
-        source: &Source,
+        deliveries: &[Delivery],
         call: impl Future<Output = T>,
     ) -> Result<T, Failure> {
         let ContainerSettings { call_timeout, stop_timeout, .. } = self.settings;
         let abandoned = async {
-            source.lost.cancelled().await;
+            deliveries[0].source().lost.cancelled().await;
             tokio::time::sleep(stop_timeout).await;
+        };
+        let timed_out = || {
+            let text = format!("the call timed out after {:?}", call_timeout.unwrap_or_default());
+            if deliveries.iter().any(Delivery::is_excused) {
+                Failure::unavailable(format!("{text}, waiting for the idempotency store"))
+            } else {
+                Failure::retry(text)
+            }
         };
         tokio::select! {
             biased;
             result = call => Ok(result),
-            () = sleep_if_some(call_timeout) => Err(Failure::retry(format!("the call timed out after {:?}", call_timeout.unwrap_or_default()))),
+            () = sleep_if_some(call_timeout) => Err(timed_out()),
             () = abandoned => Err(Failure::retry("the call was aborted, because its channel is gone")),
         }
     }

@@ -74,13 +74,13 @@ impl Idempotent {
 impl Middleware for Idempotent {
     async fn handle(&self, delivery: &Delivery, next: &Next) -> Result<(), Failure> {
         let Some(key) = self.keys.of(delivery)? else { return next.run(delivery).await };
-        let guard = match self.claims.enter(key, self.timeout).await? {
+        let guard = match delivery.excused(self.claims.enter(key, self.timeout)).await? {
             Entry::First(guard) => guard,
             Entry::Duplicate(record) => return record::replay(&record, delivery),
         };
         let result = next.run(delivery).await;
         match result {
-            Ok(()) => guard.finish(record::capture(delivery)).await,
+            Ok(()) => delivery.excused(guard.finish(record::capture(delivery))).await,
             Err(_) => guard.release().await,
         }
         result

@@ -5,6 +5,8 @@
 //! PostgreSQL or SQLite, `Inbox` closes that gap by committing both together.
 
 mod claims;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod inbox;
 mod key;
 mod memory;
 mod middleware;
@@ -18,7 +20,12 @@ use std::time::Duration;
 /// The version of `redis` whose connections [`RedisStore`] takes.
 #[cfg(feature = "redis")]
 pub use redis;
+/// The version of `sqlx` whose pools [`Inbox`] takes.
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use sqlx;
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use self::inbox::{Inbox, InboxDatabase, InboxFn, InboxHandler};
 #[cfg(feature = "redis")]
 pub use self::redis_store::RedisStore;
 pub use self::{

@@ -4,7 +4,10 @@ use bytes::Bytes;
 
 use crate::{
     Delivery, Destination, Error, Failure, Message,
-    message::{Text, unique_id, wire::Cursor},
+    message::{
+        Text, unique_id,
+        wire::{Cursor, put_short},
+    },
 };
 
 const VERSION: u8 = 1;
@@ -46,8 +49,7 @@ fn encode(reply: &Message) -> Result<Vec<u8>, Error> {
             destination.check()?;
             out.push(if destination.mandatory { MANDATORY } else { MAY_BE_UNROUTABLE });
             for name in [&destination.exchange, &destination.routing_key].map(Text::as_bytes) {
-                out.push(name.len() as u8);
-                out.extend(name);
+                put_short(&mut out, name);
             }
         }
     }

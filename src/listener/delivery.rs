@@ -32,6 +32,8 @@ pub(crate) struct Source {
 pub(super) struct Call {
     attempt: u32,
     reply: Option<Box<Message>>,
+    /// The call is waiting for something that the message is not to blame for.
+    excused: bool,
     /// The outcome that an ack handle will give.
     pub(super) manual: Option<oneshot::Receiver<Result<(), Failure>>>,
     pub(super) seat: Option<Seat>,
@@ -128,8 +130,21 @@ impl Delivery {
         self.call().reply.take().map(|reply| *reply)
     }
 
+    /// Awaits `wait`. If the call's time runs out meanwhile, that is an outage and uses up no retry.
+    pub(crate) async fn excused<T>(&self, wait: impl Future<Output = T>) -> T {
+        self.call().excused = true;
+        let output = wait.await;
+        self.call().excused = false;
+        output
+    }
+
+    pub(crate) fn is_excused(&self) -> bool {
+        self.call().excused
+    }
+
     pub(crate) fn begin_attempt(&self, attempt: u32) {
-        self.call().attempt = attempt;
+        let mut call = self.call();
+        (call.attempt, call.excused) = (attempt, false);
     }
 
     /// Clears what the attempt left, and returns its reply.

@@ -114,7 +114,7 @@ macro_rules! for_each_arity {
         $implement!(A, B, C, D, E, G, H, I);
     };
 }
-pub(super) use for_each_arity;
+pub(crate) use for_each_arity;
 
 macro_rules! tuple {
     ($($T:ident),*) => {

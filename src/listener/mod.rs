@@ -17,6 +17,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use self::extract::for_each_arity;
 #[cfg(feature = "tower")]
 pub use self::tower::TowerListener;
 pub(crate) use self::{

@@ -1,1 +1,17 @@
+//! The idempotent receiver: what every store promises, and then each one's own behaviour.
 
+mod contract;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod inbox;
+mod keys;
+mod memory;
+mod middleware;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "redis")]
+mod redis;
+mod rig;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+#[cfg(feature = "postgres")]
+mod transfers;

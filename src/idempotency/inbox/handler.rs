@@ -1,0 +1,131 @@
+//! Functions that take the inbox's transaction, as handlers.
+
+use std::{fmt, marker::PhantomData};
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use super::{Inbox, InboxDatabase, call::outage};
+use crate::{
+    Delivery, Failure, FromDelivery, Handler, IntoReply, Message, MessageListener,
+    listener::for_each_arity,
+};
+
+/// An async function that takes `&mut PgConnection` or `&mut SqliteConnection`, then up to eight
+/// [extractors](FromDelivery), and returns [its reply](IntoReply).
+///
+/// The connection is in the transaction that records the message. It commits if the function
+/// succeeds, and rolls back if it fails, panics or is aborted. `begin()` on it makes a savepoint.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an inbox handler",
+    note = "it must be an `async fn` whose first argument is `&mut PgConnection` or `&mut SqliteConnection`, to match the pool",
+    note = "its other arguments and its return type are those of any handler, and its future must be `Send`"
+)]
+pub trait InboxFn<DB: InboxDatabase, Args>: Send + Sync + 'static {
+    /// Makes the call, and gives its reply.
+    fn call<'c>(
+        &self,
+        transaction: &'c mut DB::Connection,
+        arguments: Args,
+    ) -> BoxFuture<'c, Result<Option<Message>, Failure>>;
+}
+
+/// Names the future of a function for one lifetime of its borrow, which an `Fn` bound cannot do for
+/// all of them, nor `AsyncFn` with `Send`.
+pub trait Borrowing<'c, Conn, Args> {
+    type Future: Future<Output: IntoReply> + Send + 'c;
+
+    fn start(&self, connection: &'c mut Conn, arguments: Args) -> Self::Future;
+}
+
+macro_rules! function {
+    ($($T:ident),*) => {
+        impl<'c, Conn: 'c, F, Fut, $($T),*> Borrowing<'c, Conn, ($($T,)*)> for F
+        where
+            F: Fn(&'c mut Conn, $($T),*) -> Fut,
+            Fut: Future<Output: IntoReply> + Send + 'c,
+        {
+            type Future = Fut;
+
+            #[allow(non_snake_case)]
+            fn start(&self, connection: &'c mut Conn, ($($T,)*): ($($T,)*)) -> Fut {
+                self(connection, $($T),*)
+            }
+        }
+    };
+}
+for_each_arity!(function);
+
+#[diagnostic::do_not_recommend]
+impl<DB: InboxDatabase, Args, F> InboxFn<DB, Args> for F
+where
+    F: for<'c> Borrowing<'c, DB::Connection, Args> + Send + Sync + 'static,
+{
+    fn call<'c>(
+        &self,
+        transaction: &'c mut DB::Connection,
+        arguments: Args,
+    ) -> BoxFuture<'c, Result<Option<Message>, Failure>> {
+        replying(self.start(transaction, arguments))
+    }
+}
+
+fn replying<'c>(
+    call: impl Future<Output: IntoReply> + Send + 'c,
+) -> BoxFuture<'c, Result<Option<Message>, Failure>> {
+    Box::pin(async { call.await.into_reply() })
+}
+
+/// The handler that [`Inbox::handler`] makes.
+pub struct InboxHandler<DB: InboxDatabase, F> {
+    pub(super) inbox: Inbox<DB>,
+    pub(super) function: F,
+}
+
+impl<DB, F, Args, S> Handler<(DB, Args), S> for InboxHandler<DB, F>
+where
+    DB: InboxDatabase,
+    F: InboxFn<DB, Args>,
+    Args: FromDelivery<S> + 'static,
+    S: Sync,
+{
+    async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
+        self.inbox.call(&self.function, delivery, state).await
+    }
+
+    fn with_state(self, state: S) -> impl MessageListener
+    where
+        S: Send + Sync + 'static,
+    {
+        Listener { handler: self, state, args: PhantomData }
+    }
+}
+
+struct Listener<DB: InboxDatabase, F, Args, S> {
+    handler: InboxHandler<DB, F>,
+    state: S,
+    args: PhantomData<fn(Args)>,
+}
+
+#[async_trait]
+impl<DB, F, Args, S> MessageListener for Listener<DB, F, Args, S>
+where
+    DB: InboxDatabase,
+    F: InboxFn<DB, Args>,
+    Args: FromDelivery<S> + 'static,
+    S: Send + Sync + 'static,
+{
+    async fn on_message(&self, delivery: &Delivery) -> Result<(), Failure> {
+        Handler::call(&self.handler, delivery, &self.state).await
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        self.handler.inbox.probe().await.map_err(outage)
+    }
+}
+
+impl<DB: InboxDatabase, F> fmt::Debug for InboxHandler<DB, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("InboxHandler").field(&self.inbox).finish()
+    }
+}

@@ -1,0 +1,210 @@
+//! The transactional inbox: a message's key commits together with its listener's writes.
+
+mod call;
+mod database;
+mod handler;
+
+use std::{fmt, io, sync::Arc, time::Duration};
+
+use sqlx::{Connection, Pool, pool::PoolConnection};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use self::database::PROBE;
+pub use self::{
+    database::InboxDatabase,
+    handler::{InboxFn, InboxHandler},
+};
+use super::{DEFAULT_TIMEOUT, key::Keys};
+use crate::Delivery;
+
+const DEFAULT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// Rows deleted in one statement, so that pruning holds no lock for long.
+const PRUNE_STEP: u32 = 1000;
+
+/// Records each message id in the transaction that its listener writes in, so that those writes
+/// happen exactly once, whatever crashes.
+///
+/// It takes your own [`sqlx`](super::sqlx) pool. Duplicates, missing keys, replies and outages are
+/// treated as by [`Idempotent`](super::Idempotent).
+///
+/// ```no_run
+/// # #[cfg(feature = "postgres")] mod example {
+/// # use rabbit_listener::{ContainerBuilder, Failure, Json, idempotency::{Inbox, sqlx}};
+/// async fn deposit(tx: &mut sqlx::PgConnection, Json(cents): Json<i64>) -> Result<(), Failure> {
+///     sqlx::query("UPDATE till SET cents = cents + $1").bind(cents).execute(tx).await?;
+///     Ok(())
+/// }
+///
+/// # async fn example(builder: ContainerBuilder, pool: sqlx::PgPool) -> Result<(), Box<dyn std::error::Error>> {
+/// let inbox = Inbox::new("till", pool);
+/// inbox.set_up().await?;
+/// let container = builder.queue("deposits").handler(inbox.handler(deposit)).start().await?;
+/// # Ok(()) } }
+/// ```
+pub struct Inbox<DB: InboxDatabase> {
+    pool: Pool<DB>,
+    keys: Keys,
+    retention: Duration,
+    timeout: Duration,
+    /// SQLite's own wait for its write lock polls, is unfair, and takes a connection for each waiter.
+    writer: Option<Arc<Mutex<()>>>,
+}
+
+impl<DB: InboxDatabase> Inbox<DB> {
+    /// The SQL that [`set_up`](Self::set_up) runs, for those who keep their own migrations.
+    pub const SCHEMA: &'static str = DB::DIALECT.schema;
+
+    /// Keys belong to `consumer`, as with [`Idempotent::new`](super::Idempotent::new). Each running call
+    /// takes a connection from `pool`.
+    pub fn new(consumer: impl AsRef<str>, pool: Pool<DB>) -> Self {
+        Self {
+            pool,
+            keys: Keys::new(consumer.as_ref()),
+            retention: DEFAULT_RETENTION,
+            timeout: DEFAULT_TIMEOUT,
+            writer: DB::DIALECT.embedded.then(Arc::default),
+        }
+    }
+
+    /// See [`Idempotent::key_by`](super::Idempotent::key_by).
+    #[must_use]
+    pub fn key_by<K: AsRef<[u8]>>(
+        mut self,
+        key: impl Fn(&Delivery) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        self.keys.set_function(key);
+        self
+    }
+
+    /// Gives a message with no key a transaction and records nothing, instead of parking it. Such a
+    /// message can take effect twice.
+    #[must_use]
+    pub fn allow_missing_key(mut self) -> Self {
+        self.keys.allow_missing = true;
+        self
+    }
+
+    /// Sets how long a key is safe from [`prune`](Self::prune). The default is 7 days.
+    #[must_use]
+    pub fn with_retention(self, retention: Duration) -> Self {
+        Self { retention, ..self }
+    }
+
+    /// Sets how long the database has for each of the inbox's own steps, such as giving a connection or
+    /// committing. It does not limit the listener. The default is 5 seconds.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Makes a [`Handler`](crate::Handler) of a [function that takes the transaction](InboxFn).
+    pub fn handler<F: InboxFn<DB, Args>, Args>(&self, function: F) -> InboxHandler<DB, F> {
+        InboxHandler { inbox: self.clone(), function }
+    }
+
+    /// Creates the table, unless it exists. Any number of processes can do so at once.
+    ///
+    /// # Errors
+    /// If the database refuses, or does not answer in time.
+    pub async fn set_up(&self) -> sqlx::Result<()> {
+        // Even when it exists, creating the index needs ownership, and waits for every running call.
+        if self.probe().await.is_ok() {
+            return Ok(());
+        }
+        let mut session = self.session().await?;
+        self.limited(async {
+            let mut transaction = session.connection.begin_with(DB::DIALECT.begin).await?;
+            for sql in DB::DIALECT.lock_set_up.into_iter().chain([Self::SCHEMA]) {
+                DB::script(&mut transaction, sql).await?;
+            }
+            transaction.commit().await
+        })
+        .await?;
+        session.end();
+        Ok(())
+    }
+
+    /// Deletes the keys of all consumers whose retention has passed, and returns how many. It works in
+    /// steps of 1,000 rows, so calls go on meanwhile, and several processes can prune at once.
+    ///
+    /// # Errors
+    /// If the database refuses, or does not answer in time. The earlier steps stay done.
+    pub async fn prune(&self) -> sqlx::Result<u64> {
+        let (step, mut total) = ([PRUNE_STEP.into()], 0);
+        loop {
+            let mut session = self.session().await?;
+            let delete = DB::execute(&mut session.connection, DB::DIALECT.prune, &[], &step);
+            let deleted = self.limited(delete).await?;
+            session.end();
+            total += deleted;
+            if deleted < PRUNE_STEP.into() {
+                return Ok(total);
+            }
+        }
+    }
+
+    async fn probe(&self) -> sqlx::Result<()> {
+        let mut session = self.session().await?;
+        let answer = self.limited(async { Ok(DB::script(&mut session.connection, PROBE).await) });
+        let answer = answer.await?;
+        session.end();
+        answer
+    }
+
+    async fn session(&self) -> sqlx::Result<Session<DB>> {
+        self.limited(async {
+            let _turn = match &self.writer {
+                Some(writer) => Some(Arc::clone(writer).lock_owned().await),
+                None => None,
+            };
+            Ok(Session { connection: self.pool.acquire().await?, ended: false, _turn })
+        })
+        .await
+    }
+
+    async fn limited<T>(&self, step: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
+        tokio::time::timeout(self.timeout, step).await.unwrap_or_else(|_| {
+            let text = format!("no answer within {:?}", self.timeout);
+            Err(io::Error::new(io::ErrorKind::TimedOut, text).into())
+        })
+    }
+}
+
+/// A connection that goes back to its pool only if it is known to answer.
+struct Session<DB: InboxDatabase> {
+    connection: PoolConnection<DB>,
+    ended: bool,
+    _turn: Option<OwnedMutexGuard<()>>,
+}
+
+impl<DB: InboxDatabase> Session<DB> {
+    fn end(mut self) {
+        self.ended = true;
+    }
+}
+
+impl<DB: InboxDatabase> Drop for Session<DB> {
+    fn drop(&mut self) {
+        // The pool pings a returned connection with no deadline, so a silent one would keep its place.
+        if !self.ended && !DB::DIALECT.embedded {
+            self.connection.close_on_drop();
+        }
+    }
+}
+
+impl<DB: InboxDatabase> Clone for Inbox<DB> {
+    fn clone(&self) -> Self {
+        let (pool, keys, writer) = (self.pool.clone(), self.keys.clone(), self.writer.clone());
+        Self { pool, keys, writer, ..*self }
+    }
+}
+
+impl<DB: InboxDatabase> fmt::Debug for Inbox<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inbox")
+            .field("database", &DB::NAME)
+            .field("keys", &self.keys)
+            .field("retention", &self.retention)
+            .finish_non_exhaustive()
+    }
+}
