@@ -27,8 +27,7 @@ fn declarations() -> Vec<(String, Declaration)> {
         Queue::classic("priorities").priorities(),
         Queue::classic("other-arguments")
             .argument("x-max-priority", 5)
-            .argument("x-queue-mode", "lazy")
-            .argument("x-queue-leader-locator", "balanced"),
+            .argument("x-queue-mode", "lazy"),
         limited(Queue::classic("limited-classic")),
         limited(Queue::quorum("limited-quorum")).delivery_limit(30),
     ];

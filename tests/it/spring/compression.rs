@@ -1,7 +1,7 @@
-use rabbit_listener::{Failure, RetryPolicy, State};
+use rabbit_listener::RetryPolicy;
 
-use super::{Work, deflate, encoded, gzip, note};
-use crate::support::{Seen, ms};
+use super::{Work, deflate, encoded, gzip, obey};
+use crate::support::ms;
 
 #[tokio::test]
 async fn layers_of_compression_are_all_undone() {
@@ -68,12 +68,8 @@ async fn all_layers_count_against_one_limit() {
 #[tokio::test]
 async fn a_compressed_message_stays_compressed_through_a_delay_and_parking() {
     let work = Work::new().await;
-    let fail = async |seen: State<Seen<String>>, text: String| {
-        note(&seen, &text);
-        Err::<(), _>(Failure::retry("no"))
-    };
     let builder = work.builder().retry(RetryPolicy::no_retries().delayed([ms(20)]));
-    let _container = builder.state(work.seen.clone()).handler(fail).start().await.unwrap();
-    assert_eq!(work.reason_for_parking(&gzip("hello"), encoded("gzip, UTF-8")).await, "no");
-    assert_eq!(work.seen.all(), ["hello", "hello"]);
+    let _container = builder.state(work.seen.clone()).handler(obey).start().await.unwrap();
+    assert_eq!(work.reason_for_parking(&gzip("always"), encoded("gzip, UTF-8")).await, "no");
+    assert_eq!(work.seen.all(), ["always", "always"]);
 }

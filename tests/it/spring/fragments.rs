@@ -2,27 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use harness::{eventually, json};
+use harness::eventually;
 use rabbit_listener::{
     AckHandle, AckMode, ContainerBuilder, Delivery, Failure, ListenerContainer, RetryPolicy, State,
     idempotency::{Idempotent, MemoryStore},
 };
 use tokio::sync::Semaphore;
 
-use super::{Work, batch, framed, gzip, note};
+use super::{Work, batch, framed, gzip, obey};
 use crate::support::{Seen, ms, record};
-
-/// Does what the text says.
-async fn obey(seen: State<Seen<String>>, text: String) -> Result<(), Failure> {
-    match (text.as_str(), note(&seen, &text)) {
-        ("permanent", _) => Err(Failure::permanent("no")),
-        ("reject", _) => Err(Failure::reject("no")),
-        ("always", _) | ("once", 1) => Err(Failure::retry("no")),
-        ("requeue", 1) => Err(Failure::requeue("no")),
-        ("hang", 1) => std::future::pending().await,
-        _ => Ok(()),
-    }
-}
 
 impl Work {
     async fn obey(&self, builder: ContainerBuilder, fragments: &[&str]) -> ListenerContainer {
@@ -75,12 +63,7 @@ async fn a_requeued_fragment_does_not_bring_the_others_back() {
 
 #[tokio::test]
 async fn a_rejected_fragment_is_parked_and_the_batch_is_not_dead_lettered() {
-    let work = Work::new().await;
-    work.rabbit.declare_classic("dead").await;
-    work.rabbit.delete_queue("work").await;
-    let dead_letters = json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"});
-    work.rabbit.declare("work", dead_letters).await;
-
+    let work = Work::with_dead_letters().await;
     let container = work.obey(work.builder(), &["a", "reject", "b"]).await;
     assert_eq!(work.rabbit.receive("work.dlq").await.data, b"reject");
     work.seen.at_least(3).await;

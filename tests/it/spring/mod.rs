@@ -1,10 +1,13 @@
-//! Spring AMQP's conventions, where no Java is needed. `interop/` runs the real library.
+//! Spring AMQP's conventions, and scenarios from its container's tests, where no Java is needed.
+//! `interop/` runs the real library.
 
 #[cfg(target_os = "linux")]
 mod bombs;
 mod compression;
 mod fragments;
 mod framing;
+mod lifecycle;
+mod outcomes;
 mod serialized;
 
 use std::io::Write;
@@ -18,7 +21,7 @@ use harness::{
     lapin::{BasicProperties, message::Delivery, types::AMQPValue},
     table,
 };
-use rabbit_listener::{Broker, ContainerBuilder, ListenerContainer, State};
+use rabbit_listener::{Broker, ContainerBuilder, Failure, ListenerContainer, State};
 
 use crate::support::{Seen, builder, record, setup};
 
@@ -33,6 +36,15 @@ impl Work {
     async fn new() -> Self {
         let (rabbit, broker) = setup().await;
         rabbit.declare_classic("work").await;
+        Self { rabbit, broker, seen: Seen::new() }
+    }
+
+    /// With a `work` that dead-letters to the queue `dead`.
+    async fn with_dead_letters() -> Self {
+        let (rabbit, broker) = setup().await;
+        rabbit.declare_classic("dead").await;
+        let arguments = json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"});
+        rabbit.declare("work", arguments).await;
         Self { rabbit, broker, seen: Seen::new() }
     }
 
@@ -70,10 +82,18 @@ impl Work {
     }
 }
 
-/// Notes a text, and says how often it has been seen.
-fn note(State(seen): &State<Seen<String>>, text: &str) -> usize {
-    seen.push(text.to_owned());
-    seen.all().iter().filter(|known| *known == text).count()
+/// Notes a text, and does what its first word says.
+async fn obey(State(seen): State<Seen<String>>, text: String) -> Result<(), Failure> {
+    seen.push(text.clone());
+    let times = seen.all().iter().filter(|known| **known == text).count();
+    match (text.split(' ').next().unwrap(), times) {
+        ("permanent", _) => Err(Failure::permanent("no")),
+        ("reject", _) => Err(Failure::reject("no")),
+        ("always", _) | ("once", 1) => Err(Failure::retry("no")),
+        ("requeue", 1) => Err(Failure::requeue("no")),
+        ("hang", 1) => std::future::pending().await,
+        _ => Ok(()),
+    }
 }
 
 fn header(delivery: &Delivery, name: &str) -> AMQPValue {

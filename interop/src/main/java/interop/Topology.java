@@ -18,8 +18,7 @@ final class Topology {
             case "classic" -> admin.declareQueue(queue.classic().build());
             case "quorum" -> admin.declareQueue(queue.quorum().build());
             case "priorities" -> admin.declareQueue(queue.maxPriority(9).build());
-            case "other-arguments" -> admin.declareQueue(
-                    queue.maxPriority(5).lazy().leaderLocator(QueueBuilder.LeaderLocator.balanced).build());
+            case "other-arguments" -> admin.declareQueue(queue.maxPriority(5).lazy().build());
             case "limited-classic" -> admin.declareQueue(limited(queue).build());
             case "limited-quorum" -> admin.declareQueue(limited(queue).quorum().deliveryLimit(30).build());
             case "direct" -> admin.declareExchange(ExchangeBuilder.directExchange(name).build());
