@@ -1,1 +1,19 @@
+//! URLs, failover, TLS and credentials.
 
+mod credentials;
+mod failover;
+#[cfg(any(feature = "aws-lc-rs", feature = "ring"))]
+mod tls;
+mod urls;
+
+use harness::{PATIENCE, within};
+use rabbit_listener::{Broker, BrokerSettings, ErrorKind};
+
+use crate::topology::assert_fails;
+
+/// Connecting must fail well before its time limit.
+async fn assert_refused(settings: impl Into<BrokerSettings>, kind: ErrorKind, cause: &str) {
+    let mut settings = settings.into();
+    settings.connect_timeout = 2 * PATIENCE;
+    assert_fails(within(PATIENCE, Broker::connect(settings)).await, kind, cause);
+}

@@ -1,0 +1,162 @@
+use std::io::Write;
+
+use harness::{Proxy, eventually};
+use rabbit_listener::{
+    Broker, BrokerSettings, Delivery, Destination, Failure, Json, Message, Queue, QueueState, State,
+};
+use tracing::Level;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+use super::{parked, process::own_process, send};
+use crate::support::{Seen, builder, connect, record, until_state};
+
+impl Write for Seen<String> {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        self.push(String::from_utf8_lossy(line).into_owned());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// What the whole process logs, dependencies included.
+fn capture(level: Level, spans: FmtSpan) -> Seen<String> {
+    let lines = Seen::new();
+    let writer = lines.clone();
+    let format = tracing_subscriber::fmt().with_ansi(false).with_span_events(spans);
+    format.with_max_level(level).with_writer(move || writer.clone()).init();
+    lines
+}
+
+fn count(lines: &Seen<String>, text: &str) -> usize {
+    lines.all().iter().filter(|line| line.contains(text)).count()
+}
+
+#[tokio::test]
+async fn nothing_is_logged_while_all_is_well() {
+    let Some(url) = own_process().await else { return };
+    let (lines, seen) = (capture(Level::INFO, FmtSpan::NONE), Seen::new());
+    let broker = connect(url).await;
+    let container = builder(&broker).queue(Queue::quorum("q")).state(seen.clone());
+    let container = container.handler(record::<String>).start().await.unwrap();
+    for _ in 0..20 {
+        send(&broker, Message::text("")).await;
+    }
+    seen.at_least(20).await;
+    container.stop().await;
+    broker.close().await;
+    assert_eq!(lines.all(), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_outage_is_logged_in_a_few_lines_however_many_workers_and_attempts() {
+    let Some(url) = own_process().await else { return };
+    let (lines, proxy) = (capture(Level::INFO, FmtSpan::NONE), Proxy::start(&url));
+    let broker = connect(proxy.url()).await;
+    let container = builder(&broker).queue(Queue::classic("q")).consumers(40).handler(|| async {});
+    let container = container.start().await.unwrap();
+
+    proxy.refuse_new();
+    proxy.cut();
+    let outage = async {
+        eventually("many attempts fail", || async { proxy.total_connections() >= 18 }).await;
+        proxy.accept_new();
+    };
+    tokio::join!(outage, send(&broker, Message::text("")));
+    until_state(&container, QueueState::Consuming).await;
+
+    let log = lines.all().concat();
+    assert!(count(&lines, "not being consumed") > 0, "{log}");
+    assert!(count(&lines, "consuming again") > 0, "the end of the outage is missing: {log}");
+    assert!(lines.len() <= 25, "{} lines: {log}", lines.len());
+}
+
+#[tokio::test]
+async fn a_run_of_failures_is_logged_in_a_few_lines_of_inert_text() {
+    let Some(url) = own_process().await else { return };
+    let (lines, broker) = (capture(Level::INFO, FmtSpan::CLOSE), connect(url).await);
+    let container = builder(&broker).queue(Queue::classic("q"));
+    let container =
+        container.handler(|text: String| async { Err::<(), _>(Failure::permanent(text)) });
+    let _container = container.start().await.unwrap();
+
+    let (all_parked, text) = (parked(&broker, 50), "one\ntwo\x1b[2J");
+    for _ in 0..50 {
+        send(&broker, Message::text(text).with_id(text).with_correlation_id(text)).await;
+    }
+    all_parked.await;
+    assert!((1..=10).contains(&count(&lines, "was parked")));
+    for line in lines.all() {
+        assert!(!line.trim_end().contains(char::is_control), "{line:?}");
+    }
+}
+
+#[tokio::test]
+async fn spans_name_and_tag_each_send_and_call() {
+    let Some(url) = own_process().await else { return };
+    let (lines, broker) = (capture(Level::INFO, FmtSpan::NEW), connect(url).await);
+    let container = builder(&broker).queue(Queue::classic("q"));
+    let _container =
+        container.handler(|| async { tracing::info!("inside") }).start().await.unwrap();
+    send(&broker, Message::text("12345").with_id("id").with_correlation_id("talk")).await;
+    eventually("the listener logs", || async { count(&lines, "inside") == 1 }).await;
+
+    for (operation, kind, mark) in [("send", "producer", "new"), ("process", "consumer", "inside")]
+    {
+        let wanted =
+            |line: &String| line.contains(&format!("{operation}{{")) && line.contains(mark);
+        let line = lines.all().into_iter().find(wanted).unwrap();
+        for field in [
+            &format!(r#"otel.name="{operation} q""#),
+            &format!(r#"otel.kind="{kind}""#),
+            &format!(r#"messaging.operation.type="{operation}""#),
+            r#"messaging.system="rabbitmq""#,
+            r#"messaging.destination.name="q""#,
+            r#"messaging.rabbitmq.destination.routing_key="q""#,
+            r#"messaging.message.id="id""#,
+            r#"messaging.message.conversation_id="talk""#,
+            "messaging.message.body.size=5",
+        ] {
+            assert!(line.contains(field), "no {field} in {line}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_password_or_body_reaches_logs_errors_or_debug_at_any_level() {
+    const SECRET: &str = "hunter2";
+    let Some(url) = own_process().await else { return };
+    let lines = capture(Level::TRACE, FmtSpan::FULL);
+    let login = format!("guest:{SECRET}@");
+    let refused = harness::refused_url().replace("guest:guest@", &login);
+    for bad in [url.replace("guest:guest@", &login), format!("{refused}?x=1"), refused] {
+        let mut settings = BrokerSettings::from(bad);
+        settings.password = Some(SECRET.into());
+        let error = Broker::connect(settings.clone()).await.unwrap_err();
+        lines.push(format!("{settings:?} {error} {error:?}"));
+    }
+
+    let broker = connect(url).await;
+    let container = builder(&broker).queue(Queue::classic("q")).state(lines.clone()).handler(
+        |State(lines): State<Seen<String>>, delivery: Delivery, json: Result<Json<u8>, Failure>| {
+            lines.push(format!("{delivery:?} {:?} {json:?}", delivery.message()));
+            async { json.map(drop) }
+        },
+    );
+    let (container, done) = (container.start().await.unwrap(), parked(&broker, 1));
+    let message = Message::json(SECRET).unwrap().with_header("token", SECRET);
+    send(&broker, message.clone()).await;
+    done.await;
+    let error = broker.publisher().send(Destination::queue("typo"), message).await.unwrap_err();
+    lines.push(format!("{error} {error:?} {broker:?} {container:?} {:?}", container.health()));
+    broker.close().await;
+
+    assert!(count(&lines, "was parked") > 0);
+    let as_numbers = format!("{:?}", SECRET.as_bytes());
+    for line in lines.all() {
+        assert!(!line.contains(SECRET), "{line}");
+        assert!(!line.contains(as_numbers.trim_matches(['[', ']'])), "{line}");
+    }
+}

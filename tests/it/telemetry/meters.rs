@@ -1,0 +1,119 @@
+use harness::{Proxy, eventually};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use rabbit_listener::{Delivery, Destination, Failure, Message, Queue, RetryPolicy};
+
+use super::{process::own_process, sample, send};
+use crate::support::{builder, connect, ms};
+
+fn install() -> PrometheusHandle {
+    PrometheusBuilder::new().install_recorder().unwrap()
+}
+
+async fn until(metrics: &PrometheusHandle, series: &str, value: u32) {
+    eventually(&format!("{series} is {value}"), || async {
+        sample(&metrics.render(), series) == Some(value.into())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn deliveries_are_counted_by_queue_and_outcome() {
+    let Some(url) = own_process().await else { return };
+    let (metrics, broker) = (install(), connect(url).await);
+    let container = builder(&broker)
+        .queue(Queue::classic("q"))
+        .retry(RetryPolicy::no_retries().in_process([ms(1), ms(1)]).delayed([ms(20)]))
+        .handler(|text: String, delivery: Delivery| async move {
+            match &*text {
+                "fail" => Err(Failure::retry("no")),
+                "reject" => Err(Failure::reject("no")),
+                "requeue" if !delivery.redelivered() => Err(Failure::requeue("no")),
+                _ => Ok(()),
+            }
+        });
+    let _container = container.start().await.unwrap();
+    for text in ["fine", "fine", "fail", "reject", "requeue"] {
+        send(&broker, Message::text(text)).await;
+    }
+
+    for (outcome, count) in [
+        ("parked", 1),
+        ("acked", 3),
+        ("retried", 2),
+        ("delayed", 1),
+        ("rejected", 1),
+        ("requeued", 1),
+    ] {
+        until(&metrics, &format!(r#"outcomes_total{{queue="q",outcome="{outcome}"}}"#), count)
+            .await;
+    }
+    until(&metrics, r#"received_total{queue="q"}"#, 7).await;
+    until(&metrics, r#"call_duration_seconds_count{queue="q"}"#, 9).await;
+}
+
+#[tokio::test]
+async fn gauges_follow_the_workers_and_their_calls_through_an_outage_and_a_stop() {
+    let Some(url) = own_process().await else { return };
+    let (metrics, proxy) = (install(), Proxy::start(&url));
+    let broker = connect(proxy.url()).await;
+    let container = builder(&broker).queue(Queue::classic("q")).consumers(2);
+    let container =
+        container.handler(|delivery: Delivery| async move { delivery.cancelled().await });
+    let container = container.start().await.unwrap();
+    let (workers, in_flight) = (r#"workers{queue="q"}"#, r#"in_flight{queue="q"}"#);
+    until(&metrics, workers, 2).await;
+
+    proxy.refuse_new();
+    proxy.cut();
+    until(&metrics, workers, 0).await;
+    assert!(sample(&metrics.render(), r#"consumer_failures_total{queue="q"}"#) >= Some(2.0));
+    proxy.accept_new();
+    until(&metrics, workers, 2).await;
+
+    send(&broker, Message::text("")).await;
+    until(&metrics, in_flight, 1).await;
+    container.stop().await;
+    until(&metrics, in_flight, 0).await;
+    until(&metrics, workers, 0).await;
+}
+
+#[tokio::test]
+async fn sends_are_counted_by_outcome() {
+    let Some(url) = own_process().await else { return };
+    let (metrics, proxy) = (install(), Proxy::start(&url));
+    let broker = connect(proxy.url()).await;
+    broker.declare(Queue::classic("q")).await.unwrap();
+    let (publisher, empty) = (broker.publisher(), || Message::text(""));
+    let hasty = broker.publisher().with_destination(Destination::queue("q")).with_timeout(ms(1500));
+
+    publisher.send(Destination::queue("typo"), empty()).await.unwrap_err();
+    publisher.send(Destination::exchange("typo", ""), empty()).await.unwrap_err();
+    send(&broker, empty()).await;
+    hasty.request(None, empty()).await.unwrap_err();
+    proxy.stall();
+    hasty.send(None, empty()).await.unwrap_err();
+    drop(proxy);
+    broker.close().await;
+    hasty.send(None, empty()).await.unwrap_err();
+
+    let text = metrics.render();
+    for outcome in ["confirmed", "unroutable", "refused", "unanswered", "unknown", "not_sent"] {
+        let series = format!(r#"sends_total{{outcome="{outcome}"}}"#);
+        assert_eq!(sample(&text, &series), Some(1.0), "{outcome} in {text}");
+    }
+}
+
+#[tokio::test]
+async fn no_label_comes_from_a_message_or_a_generated_name() {
+    let Some(url) = own_process().await else { return };
+    let (metrics, broker) = (install(), connect(url).await);
+    let queue = Queue::temporary().subscribe("#");
+    let name = queue.name().to_owned();
+    let _container = builder(&broker).queue(queue).handler(|| async {}).start().await.unwrap();
+    let message = Message::text("varies").with_id("varies").with_message_type("varies");
+    broker.publisher().send(Destination::topic("varies"), message).await.unwrap();
+
+    until(&metrics, r#"outcomes_total{queue="(temporary)",outcome="acked"}"#, 1).await;
+    let text = metrics.render();
+    assert!(!text.contains("varies") && !text.contains(&name), "{text}");
+}
