@@ -213,7 +213,7 @@ impl Pipeline {
         };
         let Some(batcher) = &self.batcher else {
             let first = &*first;
-            let call = Failure::catching(async { self.chain.on_message(first).await });
+            let call = async { self.chain.on_message(first).await };
             let result = self
                 .limited(std::slice::from_ref(first), call)
                 .instrument(span.clone())
@@ -255,12 +255,16 @@ impl Pipeline {
                 Failure::retry(text)
             }
         };
-        tokio::select! {
-            biased;
-            result = call => Ok(result),
-            () = sleep_if_some(call_timeout) => Err(timed_out()),
-            () = abandoned => Err(Failure::retry("the call was aborted, because its channel is gone")),
-        }
+        // Dropping an aborted call runs user code too, so the catch goes round the whole.
+        Failure::catching(async {
+            tokio::select! {
+                biased;
+                result = call => Ok(result),
+                () = sleep_if_some(call_timeout) => Err(timed_out()),
+                () = abandoned => Err(Failure::retry("the call was aborted, because its channel is gone")),
+            }
+        })
+        .await
     }
 
     pub(super) async fn ready(&self) -> Result<(), Fault> {
