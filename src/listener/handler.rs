@@ -42,6 +42,11 @@ pub trait Handler<Args, S = ()>: Send + Sync + Sized + 'static {
         state: &S,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 
+    /// See [`MessageListener::ready`]. A [`Router`](crate::Router) is ready when all its routes are.
+    fn ready(&self) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
+
     /// Makes a listener of the handler, with `()` if it needs no state.
     fn with_state(self, state: S) -> impl MessageListener
     where
@@ -64,6 +69,10 @@ impl<H: Handler<Args, S>, Args: 'static, S: Send + Sync + 'static> MessageListen
 {
     async fn on_message(&self, delivery: &Delivery) -> Result<(), Failure> {
         self.handler.call(delivery, &self.state).await
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        self.handler.ready().await
     }
 }
 

@@ -42,15 +42,23 @@ trait ErasedHandler<S>: Send + Sync {
         delivery: &'a Delivery,
         state: &'a S,
     ) -> BoxFuture<'a, Result<(), Failure>>;
+
+    fn ready(&self) -> BoxFuture<'_, Result<(), Failure>>;
 }
 
-impl<H: Handler<Args, S>, Args, S> ErasedHandler<S> for (H, PhantomData<fn(Args)>) {
+impl<H: Handler<Args, S>, Args: 'static, S: 'static> ErasedHandler<S>
+    for (H, PhantomData<fn(Args)>)
+{
     fn call<'a>(
         &'a self,
         delivery: &'a Delivery,
         state: &'a S,
     ) -> BoxFuture<'a, Result<(), Failure>> {
         Box::pin(self.0.call(delivery, state))
+    }
+
+    fn ready(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(self.0.ready())
     }
 }
 
@@ -137,6 +145,15 @@ impl<S: Sync + 'static> Handler<Router<S>, S> for Router<S> {
     async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
         let route = self.pick(delivery)?;
         route.as_ref().call(delivery, state).await
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        let patterns = self.patterns.iter().map(|(_, route)| route);
+        let routes: Vec<_> = self.exact.values().chain(patterns).chain(&self.fallback).collect();
+        for route in routes {
+            route.as_ref().ready().await?;
+        }
+        Ok(())
     }
 }
 

@@ -1,14 +1,12 @@
 //! Functions that take the inbox's transaction, as handlers.
 
-use std::{fmt, marker::PhantomData};
+use std::fmt;
 
-use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use super::{Inbox, InboxDatabase, call::outage};
 use crate::{
-    Delivery, Failure, FromDelivery, Handler, IntoReply, Message, MessageListener,
-    listener::for_each_arity,
+    Delivery, Failure, FromDelivery, Handler, IntoReply, Message, listener::for_each_arity,
 };
 
 /// An async function that takes `&mut PgConnection` or `&mut SqliteConnection`, then up to eight
@@ -42,14 +40,14 @@ macro_rules! function {
     ($($T:ident),*) => {
         impl<'c, Conn: 'c, F, Fut, $($T),*> Borrowing<'c, Conn, ($($T,)*)> for F
         where
-            F: Fn(&'c mut Conn, $($T),*) -> Fut,
+            F: FnOnce(&'c mut Conn, $($T),*) -> Fut + Clone,
             Fut: Future<Output: IntoReply> + Send + 'c,
         {
             type Future = Fut;
 
             #[allow(non_snake_case)]
             fn start(&self, connection: &'c mut Conn, ($($T,)*): ($($T,)*)) -> Fut {
-                self(connection, $($T),*)
+                self.clone()(connection, $($T),*)
             }
         }
     };
@@ -86,41 +84,15 @@ impl<DB, F, Args, S> Handler<(DB, Args), S> for InboxHandler<DB, F>
 where
     DB: InboxDatabase,
     F: InboxFn<DB, Args>,
-    Args: FromDelivery<S> + 'static,
+    Args: FromDelivery<S>,
     S: Sync,
 {
     async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
         self.inbox.call(&self.function, delivery, state).await
     }
 
-    fn with_state(self, state: S) -> impl MessageListener
-    where
-        S: Send + Sync + 'static,
-    {
-        Listener { handler: self, state, args: PhantomData }
-    }
-}
-
-struct Listener<DB: InboxDatabase, F, Args, S> {
-    handler: InboxHandler<DB, F>,
-    state: S,
-    args: PhantomData<fn(Args)>,
-}
-
-#[async_trait]
-impl<DB, F, Args, S> MessageListener for Listener<DB, F, Args, S>
-where
-    DB: InboxDatabase,
-    F: InboxFn<DB, Args>,
-    Args: FromDelivery<S> + 'static,
-    S: Send + Sync + 'static,
-{
-    async fn on_message(&self, delivery: &Delivery) -> Result<(), Failure> {
-        Handler::call(&self.handler, delivery, &self.state).await
-    }
-
     async fn ready(&self) -> Result<(), Failure> {
-        self.handler.inbox.probe().await.map_err(outage)
+        self.inbox.probe().await.map_err(outage)
     }
 }
 

@@ -191,13 +191,21 @@ async fn routes_can_share_an_inbox<DB: Sql>(db: Database<DB, impl Any>) {
 }
 
 async fn without_its_table_messages_wait_until_it_is_set_up<DB: Sql>(db: Database<DB, impl Any>) {
-    let listener = db.inbox().handler(|_: &mut DB::Connection| async {}).with_state(());
+    let handler = || db.inbox().handler(|_: &mut DB::Connection| async {});
+    let routed = |name| Router::by_routing_key().route(name, handler());
+    let listeners: [&dyn MessageListener; 4] = [
+        &handler().with_state(()),
+        &routed("exact").with_state(()),
+        &routed("pattern.*").with_state(()),
+        &Router::by_type().fallback(handler()).with_state(()),
+    ];
+    let readiness = || join_all(listeners.map(MessageListener::ready));
     let waiting = db.desk_with(&db.inbox()).start(message("a", "late"));
     db.probe.until_held_for("rabbit_listener_inbox").await;
-    assert!(listener.ready().await.is_err());
+    assert!(readiness().await.iter().all(Result::is_err));
 
     db.run(Inbox::<DB>::SCHEMA).await;
-    listener.ready().await.unwrap();
+    assert!(readiness().await.iter().all(Result::is_ok));
     assert_eq!(fate(waiting).await, Fate::Acked);
 }
 

@@ -162,6 +162,23 @@ async fn a_record_of_an_unknown_version_parks_the_duplicate_uncalled() {
     assert_eq!((report.fate, probe.calls.len()), (Fate::Parked, 0));
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_aborted_call_that_panics_as_it_is_dropped_is_a_failure_and_frees_its_key() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("dropped");
+        }
+    }
+    let limited = testing::builder().call_timeout(ms(100));
+    let listener = limited.middleware(Faulty::default().once()).handler(|| async {
+        let _bomb = Bomb;
+        pending::<()>().await;
+    });
+    let report = Desk::new(listener).deliver(message("a", "")).await;
+    assert_eq!((report.fate, report.error.unwrap()), (Fate::Parked, "panicked: dropped".into()));
+}
+
 #[tokio::test]
 async fn it_is_ready_only_while_the_store_answers() {
     let store = Faulty::with("ping", Fault::Error);
