@@ -89,7 +89,13 @@ impl Connection {
 
     /// Opens a channel whose inbox holds up to `capacity` events.
     pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
-        let lapin = call(&self.socket.ending, self.call_limit, self.lapin.create_channel()).await?;
+        let opened = call(&self.socket.ending, self.call_limit, self.lapin.create_channel()).await;
+        let lapin = opened.inspect_err(|error| {
+            // No queue has a part in this, so silence means that the connection itself is stuck.
+            if error.kind() == ErrorKind::Timeout && self.blocked().is_none() {
+                self.socket.kill(error.clone());
+            }
+        })?;
         let (events, receiver) = mpsc::channel(capacity);
         let ending = Arc::new(Ending::default());
         self.socket.register(lapin.id(), Route { events, ending: Arc::clone(&ending) })?;
