@@ -208,3 +208,11 @@ async fn undecodable_messages_are_logged_and_parked_with_their_bytes_and_never_c
     let log = std::fs::read_to_string(log.path()).unwrap();
     assert!(log.contains("not the expected JSON"), "{log}");
 }
+
+#[tokio::test]
+async fn a_closure_can_capture_what_it_needs() {
+    let greeting = String::from("hello");
+    let builder =
+        testing::builder().handler(async move |name: String| format!("{greeting} {name}"));
+    assert_eq!(reply_text(deliver(builder, asking(Message::text("Zoë"))).await), "hello Zoë");
+}

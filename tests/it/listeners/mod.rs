@@ -14,6 +14,7 @@ mod routing;
 mod running;
 mod scaling;
 mod settings;
+mod single_active;
 mod test_container;
 #[cfg(feature = "tower")]
 mod tower;

@@ -165,6 +165,7 @@ async fn a_request_that_cannot_be_routed_fails_promptly_and_alone() {
     let cases = [
         (Destination::queue("typo"), ErrorKind::Unroutable),
         (Destination::exchange("typo", "key"), ErrorKind::Refused),
+        (Destination::topic("nobody.listens"), ErrorKind::Unroutable),
     ];
     for (destination, kind) in cases {
         let error = ask(&caller.clone().with_destination(destination), 1).await.unwrap_err();

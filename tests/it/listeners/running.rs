@@ -1,6 +1,6 @@
 //! Changing a container while it runs.
 
-use harness::{json, throughout};
+use harness::throughout;
 use rabbit_listener::{Queue, QueueState};
 
 use super::*;
@@ -58,37 +58,25 @@ async fn a_pause_and_a_resume_during_an_outage_return_and_take_effect_after_it()
     probe.done.at_least(1).await;
 }
 
-/// Two containers take turns at a queue, by pausing in the middle of a call.
-async fn a_single_active_consumer_keeps_order(kind: &str) {
-    async fn work(State(seen): State<Seen<u32>>, Json(number): Json<u32>) {
-        seen.push(number);
-        tokio::time::sleep(ms(1)).await;
-        seen.push(number);
+#[tokio::test]
+async fn many_pauses_neither_reorder_a_quorum_queue_nor_use_up_its_delivery_limit() {
+    async fn work(State(done): State<Seen<u32>>, Json(number): Json<u32>) {
+        tokio::time::sleep(ms(if number < 60 { 20 } else { 0 })).await;
+        done.push(number);
     }
     let (rabbit, broker) = setup().await;
-    rabbit.declare(QUEUE, json!({ "x-queue-type": kind, "x-single-active-consumer": true })).await;
-    let seen = Seen::new();
-    let start = || on_queue(&broker).state(seen.clone()).handler(work).start();
-    let containers = [start().await.unwrap(), start().await.unwrap()];
-    for round in 0..4 {
-        publish(&rabbit, round * 100..(round + 1) * 100).await;
-        seen.at_least(round as usize * 200 + 20).await;
-        let container = &containers[round as usize % 2];
+    rabbit.declare_quorum(QUEUE).await;
+    publish(&rabbit, 0..100).await;
+    let done = Seen::new();
+    let builder = on_queue(&broker).prefetch(100).state(done.clone());
+    let container = builder.handler(work).start().await.unwrap();
+    for round in 1..=24 {
+        done.at_least((done.len() + 1).min(round)).await;
         container.pause().await;
         container.resume().await;
     }
-    let begins_and_ends: Vec<_> = (0..400).flat_map(|number| [number; 2]).collect();
-    assert_eq!(seen.at_least(800).await, begins_and_ends);
-}
-
-#[tokio::test]
-async fn pausing_keeps_the_order_of_a_classic_queue_with_a_single_active_consumer() {
-    a_single_active_consumer_keeps_order("classic").await;
-}
-
-#[tokio::test]
-async fn pausing_keeps_the_order_of_a_quorum_queue_with_a_single_active_consumer() {
-    a_single_active_consumer_keeps_order("quorum").await;
+    until_counts(&rabbit, 0, 0).await;
+    assert_eq!(done.all(), all(0..100));
 }
 
 #[tokio::test]
@@ -154,4 +142,12 @@ async fn a_queue_that_is_added_during_a_pause_waits_for_the_resume() {
     throughout(ms(300), "nothing is taken", || async { rabbit.ready(QUEUE).await == 1 }).await;
     container.resume().await;
     probe.done.at_least(1).await;
+}
+
+#[tokio::test]
+async fn a_missing_queue_is_refused_during_a_pause_too() {
+    let (_rabbit, broker) = with_queue(0..0).await;
+    let container = Probe::new().start(on_queue(&broker)).await;
+    container.pause().await;
+    assert_eq!(container.add_queue("typo").await.unwrap_err().kind(), ErrorKind::NotFound);
 }
