@@ -99,6 +99,21 @@ async fn messages_wait_out_a_database_that_stops_in_the_middle_of_their_calls() 
 }
 
 #[tokio::test]
+async fn a_listener_that_fails_because_its_connection_was_cut_uses_up_no_retry() {
+    let db = database().await;
+    db.desk().await;
+    let proxy = Proxy::start(&db.server.url());
+    let desk = db.desk_with(&through(&proxy));
+    let call = desk.start(message("a", "hold").with_header("sql", "SELECT 1"));
+    db.probe.calls.at_least(1).await;
+    proxy.cut();
+    eventually("the connection is cut", || async { proxy.open_connections() == 0 }).await;
+    db.probe.let_go();
+    assert_eq!(fate(call).await, Fate::Acked);
+    assert_eq!((db.effects().await.len(), db.probe.calls.len()), (1, 2));
+}
+
+#[tokio::test]
 async fn a_commit_whose_answer_is_lost_is_not_applied_again() {
     let db = database().await;
     db.desk().await;
