@@ -1,0 +1,63 @@
+//! Moves numbered messages through a three-node cluster while it breaks things, and then audits
+//! what happened. `docs/guarantees.md` describes the method.
+
+mod audit;
+mod fleet;
+mod journal;
+mod probe;
+mod programs;
+mod run;
+mod schedule;
+mod traffic;
+
+use std::process::ExitCode;
+
+use clap::{Args, Parser, value_parser};
+
+/// A seeded fault run against a three-node RabbitMQ cluster on loopback. The defaults inject every
+/// kind of fault once.
+#[derive(Parser)]
+struct Cli {
+    #[command(flatten)]
+    options: Options,
+    #[command(subcommand)]
+    program: Option<programs::Program>,
+}
+
+#[derive(Args, Clone, Copy)]
+struct Options {
+    /// Chooses the faults, their order and their targets, and the messages that fail
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// The least number of messages; traffic goes on until the last fault is over
+    #[arg(long, default_value_t = 20_000, value_parser = value_parser!(u64).range(1..=100_000_000))]
+    messages: u64,
+    /// The number of faults, not counting the listeners' errors and panics
+    #[arg(long, default_value_t = schedule::KINDS as u16, value_parser = value_parser!(u16).range(1..))]
+    faults: u16,
+    /// Makes the workers ack before they call the listener, which the audit must catch
+    #[arg(long)]
+    ack_on_receipt: bool,
+    /// Keeps the journals and logs of a run that passes, too
+    #[arg(long)]
+    keep: bool,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Cli { options, program } = Cli::parse();
+    if let Some(program) = program {
+        program.run(options).await;
+        return ExitCode::SUCCESS;
+    }
+    let mut folder = tempfile::TempDir::with_prefix("faults-").expect("create a folder");
+    // A run that panics leaves its evidence too.
+    folder.disable_cleanup(true);
+    eprintln!("journals and logs: {}", folder.path().display());
+
+    let record = run::run(options, folder.path()).await;
+    let report = audit::audit(&record, folder.path());
+    println!("\nseed {}: {report}", options.seed);
+    folder.disable_cleanup(options.keep || !report.passed());
+    if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
