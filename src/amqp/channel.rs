@@ -70,6 +70,11 @@ impl Channel {
         self.ending.check()
     }
 
+    /// Major and minor.
+    pub(crate) fn broker_version(&self) -> (u32, u32) {
+        self.socket.version.get().copied().unwrap_or_default()
+    }
+
     pub(crate) fn frame_max(&self) -> usize {
         self.frame_max
     }

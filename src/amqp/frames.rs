@@ -24,6 +24,7 @@ pub(crate) const FRAME_HEADROOM: usize = 1536;
 
 /// A class id and a method id.
 pub(super) type Method = (u16, u16);
+pub(super) const CONNECTION_START: Method = (10, 10);
 pub(super) const CONNECTION_CLOSE: Method = (10, 50);
 pub(super) const CONNECTION_BLOCKED: Method = (10, 60);
 pub(super) const CONNECTION_UNBLOCKED: Method = (10, 61);

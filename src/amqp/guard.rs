@@ -4,7 +4,7 @@ use super::{fault, frames::*};
 use crate::{
     Error, ErrorKind,
     error::ensure,
-    message::{Destination, Message, Text, wire::Cursor},
+    message::{Destination, Headers, Message, Text, wire::Cursor},
 };
 
 /// The broker adds to headers that already fill a frame, so `frame_max` is no limit on the way in.
@@ -46,6 +46,8 @@ pub(super) trait Sink {
     fn event(&mut self, channel: u16, event: ChannelEvent);
     fn channel_closed(&mut self, channel: u16, cause: Error);
     fn blocked(&mut self, reason: Option<String>);
+    /// The broker's major and minor version, which lapin hides.
+    fn version(&mut self, version: (u32, u32));
     fn forward(&mut self, frame: &[u8]);
 }
 
@@ -146,6 +148,17 @@ impl Guard {
                 frames.method(CHANNEL_CLOSE, |out| out.extend([0, 200, 0, 0, 0, 0, 0]));
                 sink.forward(&plain);
             }
+            CONNECTION_START => {
+                let _protocol = input.u16()?;
+                let properties = Headers::decode(input.long()?)?;
+                let mut numbers = properties
+                    .get_str("version")
+                    .unwrap_or_default()
+                    .split('.')
+                    .map(|n| n.parse().unwrap_or(0));
+                sink.version((numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)));
+                sink.forward(frame);
+            }
             CONNECTION_CLOSE => {
                 return Some(Err(fault::closed_by_broker(input.u16()?, input.short()?)));
             }
@@ -220,6 +233,7 @@ impl Sink for Split {
     }
     fn channel_closed(&mut self, _: u16, _: Error) {}
     fn blocked(&mut self, _: Option<String>) {}
+    fn version(&mut self, _: (u32, u32)) {}
     fn forward(&mut self, frame: &[u8]) {
         self.forwarded.extend(frame);
     }

@@ -72,6 +72,7 @@ pub(super) struct Socket {
     pub(super) released: CancellationToken,
     /// As negotiated.
     pub(super) heartbeat: OnceLock<Duration>,
+    pub(super) version: OnceLock<(u32, u32)>,
     routes: Mutex<HashMap<u16, Route>>,
     blocked: Mutex<Option<String>>,
     on_blocked: OnBlocked,
@@ -90,6 +91,7 @@ impl Socket {
             ending: Ending::default(),
             released: CancellationToken::new(),
             heartbeat: OnceLock::new(),
+            version: OnceLock::new(),
             routes: Mutex::default(),
             blocked: Mutex::default(),
             on_blocked,
@@ -261,6 +263,10 @@ impl Sink for Dispatch<'_> {
 
     fn blocked(&mut self, reason: Option<String>) {
         self.socket.set_blocked(reason);
+    }
+
+    fn version(&mut self, version: (u32, u32)) {
+        self.socket.version.get_or_init(|| version);
     }
 
     fn forward(&mut self, frame: &[u8]) {

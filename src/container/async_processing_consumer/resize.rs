@@ -52,6 +52,10 @@ impl AsyncProcessingConsumer {
             (Resize::Widen(width), false) => consumer.resize(width).await?,
             (Resize::Narrow(width), false) => {
                 consumer.resize(width).await?;
+                // What arrived during the change goes back too.
+                while let Some(undeliverable) = consumer.fill(now)? {
+                    self.park_uncalled(consumer, undeliverable);
+                }
                 consumer.hand_back_buffer();
             }
             (Resize::Widen(width), true) if consumer.is_at_limit() => {

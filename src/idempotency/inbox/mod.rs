@@ -114,9 +114,10 @@ impl<DB: InboxDatabase> Inbox<DB> {
         let mut session = self.session().await?;
         self.limited(async {
             let mut transaction = session.connection.begin_with(DB::DIALECT.begin).await?;
-            for sql in DB::DIALECT.lock_set_up.into_iter().chain([Self::SCHEMA]) {
-                DB::script(&mut transaction, sql).await?;
+            if let Some(lock) = DB::DIALECT.lock_set_up {
+                DB::script(&mut transaction, lock).await?;
             }
+            DB::script(&mut transaction, Self::SCHEMA).await?;
             transaction.commit().await
         })
         .await?;

@@ -1,5 +1,7 @@
 //! One channel, its subscription, and the buffer that the subscription fills.
 
+mod prefetch;
+
 use std::{
     sync::{
         Arc,
@@ -11,11 +13,11 @@ use std::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use self::prefetch::Handover;
 use super::{
     acks::{Acks, Settlement},
     buffer::Buffer,
     feed::Feed,
-    window::Window,
 };
 use crate::{
     Error, ErrorKind,
@@ -23,10 +25,6 @@ use crate::{
     listener::{AckMode, Source, delivery_count},
 };
 
-/// How long finished deliveries may wait for their acks while a consumer is being replaced, and how
-/// long to leave it alone after that was not enough.
-const HANDOVER_LIMIT: Duration = Duration::from_millis(250);
-const HANDOVER_PAUSE: Duration = Duration::from_secs(5);
 /// See [`BlockingQueueConsumer::catch_up`].
 const BURST_FRAMES: u32 = 24;
 const BURST_TIME: Duration = Duration::from_secs(1);
@@ -52,16 +50,6 @@ struct Subscription {
     prefetch: u16,
     /// The channel's last tag before it began.
     after_tag: u64,
-}
-
-/// `basic.qos` affects only new consumers, so a new prefetch means a new consumer on the same channel.
-/// Until the old one is cancelled it gets no acks, and so no more deliveries.
-#[derive(Clone, Copy, Debug)]
-struct Handover {
-    old: Subscription,
-    began: Instant,
-    /// The new consumer has had a delivery, so the queue has no single active consumer.
-    overtaken: bool,
 }
 
 /// Wraps one channel, calls `basic.consume` on it, and keeps the deliveries in a buffer that the
@@ -261,7 +249,7 @@ impl BlockingQueueConsumer {
             return None;
         }
         if let Some(handover) = &self.handover {
-            return self.acks.has_finished().then_some(handover.began + HANDOVER_LIMIT);
+            return self.acks.has_finished().then_some(handover.deadline);
         }
         let prefetch = usize::from(self.current.prefetch);
         let due = self.acks.due(if patient { prefetch } else { prefetch / 4 }, now)?;
@@ -301,66 +289,6 @@ impl BlockingQueueConsumer {
 
     pub(super) fn prefetch(&self) -> u16 {
         self.current.prefetch
-    }
-
-    pub(super) fn can_resize(&self, now: Instant) -> bool {
-        self.handover.is_none() && now >= self.next_handover
-    }
-
-    /// Whether the broker can send nothing more until it gets an ack.
-    pub(super) fn is_at_limit(&self) -> bool {
-        self.acks.unsettled_after(self.current.after_tag) >= self.current.prefetch.into()
-    }
-
-    /// Changes the prefetch at once, for a listener that needs no order.
-    pub(super) async fn resize(&mut self, prefetch: u16) -> Result<(), Error> {
-        let (old, new) = (self.current, self.subscribe(prefetch).await?);
-        self.current = new;
-        self.cancel(old).await
-    }
-
-    pub(super) fn hand_back_buffer(&mut self) {
-        while let Some(received) = self.buffer.pop() {
-            self.settle(received.receipt, Settlement::HandBack);
-        }
-    }
-
-    /// Begins to widen the prefetch without breaking order. The consumer must be at its limit.
-    pub(super) async fn begin_handover(&mut self, prefetch: u16) -> Result<(), Error> {
-        let (old, new) = (self.current, self.subscribe(prefetch).await?);
-        (self.current, self.handover) =
-            (new, Some(Handover { old, began: Instant::now(), overtaken: false }));
-        Ok(())
-    }
-
-    /// Cancelling a single active consumer lets a standby start, so the old consumer stays until all
-    /// that it was given has finished.
-    pub(super) async fn advance_handover(&mut self, now: Instant) -> Result<(), Error> {
-        let Some(Handover { old, began, overtaken }) = self.handover else { return Ok(()) };
-        let retired = if overtaken || self.acks.unfinished() == 0 {
-            old
-        } else if self.acks.has_finished() && now >= began + HANDOVER_LIMIT {
-            self.next_handover = now + HANDOVER_PAUSE;
-            std::mem::replace(&mut self.current, old)
-        } else {
-            return Ok(());
-        };
-        self.handover = None;
-        self.cancel(retired).await
-    }
-
-    /// Returns the buffer without breaking order, by moving to a new channel. Nothing may be running.
-    ///
-    /// The new consumer comes first, or an auto-delete queue would go with its messages. What it is
-    /// given meanwhile may have overtaken the buffer, and goes back too.
-    pub(super) async fn reopen(&mut self, window: &Window) -> Result<(), Error> {
-        let mut next = Self::start(Arc::clone(&self.feed), 1, window.most()).await?;
-        next.hand_back_next = true;
-        self.catch_up().await?;
-        self.close().await?;
-        next.channel.qos(1).await?;
-        *self = next;
-        Ok(())
     }
 
     /// Takes no more deliveries, and keeps those that have been sent.
