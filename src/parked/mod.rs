@@ -37,6 +37,7 @@ impl Broker {
             parking_queue: None,
             ids: None,
             error: None,
+            limit: u64::MAX,
             on_progress: Arc::new(|_| {}),
         }
     }
@@ -63,6 +64,7 @@ pub struct Parked {
     parking_queue: Option<String>,
     ids: Option<HashSet<String>>,
     error: Option<String>,
+    limit: u64,
     on_progress: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 
@@ -93,6 +95,11 @@ impl Parked {
     /// Selects only the messages whose [error](ParkedMessage::error) contains `text`.
     pub fn with_error(self, text: impl Into<String>) -> Self {
         Self { error: Some(text.into()), ..self }
+    }
+
+    /// Selects no more than the first `messages` of those that pass the other filters.
+    pub fn at_most(self, messages: u64) -> Self {
+        Self { limit: messages, ..self }
     }
 
     /// Calls `report` when a scan begins and after each page.
@@ -150,6 +157,7 @@ impl fmt::Debug for Parked {
             .field("parking_queue", &self.parking_queue)
             .field("ids", &self.ids)
             .field("error", &self.error)
+            .field("limit", &self.limit)
             .finish_non_exhaustive()
     }
 }

@@ -26,6 +26,7 @@ pub(super) enum Job {
 }
 
 pub(super) struct Scan {
+    /// Its limit counts down.
     parked: Parked,
     parking_queue: String,
     job: Job,
@@ -117,7 +118,9 @@ impl Scan {
     }
 
     async fn read(&mut self, reader: &mut Reader<'_>) -> Result<(), Error> {
-        while self.progress.scanned < self.progress.total {
+        while self.progress.scanned < self.progress.total
+            && (self.parked.limit > 0 || self.renewing)
+        {
             if self.stop.is_cancelled() {
                 return Err(closed());
             }
@@ -162,7 +165,8 @@ impl Scan {
             self.renewing |= charged;
             entry.renew = self.renewing;
             entry.selected = ParkedMessage::read(&entry.message, &self.parked.queue)
-                .filter(|parked| self.parked.selects(parked));
+                .filter(|parked| self.parked.limit > 0 && self.parked.selects(parked));
+            self.parked.limit -= u64::from(entry.selected.is_some());
         }
         entry
     }
