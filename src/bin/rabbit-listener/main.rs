@@ -1,0 +1,93 @@
+//! The `rabbit-listener` command.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod output;
+mod parked;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::Parser;
+use rabbit_listener::{Broker, Error, shutdown_signal};
+
+use self::args::{Cli, Command};
+
+/// Why the command did not finish.
+enum Stop {
+    Failed(String),
+    Usage(String),
+    Interrupted,
+    /// Whoever read the output has seen enough.
+    PipeClosed,
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::PipeClosed,
+            _ => Self::Failed(format!("cannot write the output: {error}")),
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() => {
+            say(&error.to_string());
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
+    let (code, text) = match run(cli).await {
+        Ok(()) | Err(Stop::PipeClosed) => return ExitCode::SUCCESS,
+        Err(Stop::Failed(text)) => (1, text),
+        Err(Stop::Usage(text)) => (2, text),
+        Err(Stop::Interrupted) => (130, "interrupted".to_owned()),
+    };
+    say(&format!("error: {text}"));
+    ExitCode::from(code)
+}
+
+async fn run(Cli { command: Command::Parked(action), connection }: Cli) -> Result<(), Stop> {
+    let no_broker = || Stop::Usage("name the broker with --url or AMQP_URL".to_owned());
+    let settings = connection.settings().ok_or_else(no_broker)?;
+    parked::check(&action)?;
+    let broker = Broker::connect(settings).await?;
+    let tally = parked::Tally::default();
+    let outcome = tokio::select! {
+        biased;
+        () = shutdown_signal() => Err(Stop::Interrupted),
+        outcome = parked::run(&broker, &action, &tally) => outcome,
+    };
+    // This lets a scan that was cut short settle its page.
+    broker.close().await;
+    tally.finish(&action, outcome)
+}
+
+/// Writes to stderr. An error can quote an argument, and a misplaced URL holds a password.
+fn say(text: &str) {
+    let mut text = text.to_owned();
+    for argument in std::env::args_os() {
+        let argument = argument.to_string_lossy();
+        if argument.contains("://") {
+            let url = argument.strip_prefix("--url=").unwrap_or(&argument);
+            text = text.replace(url, "<URL>").replace(&url.escape_debug().to_string(), "<URL>");
+        }
+    }
+    for line in text.lines() {
+        // With stderr closed, there is nobody to tell.
+        let _ = writeln!(io::stderr(), "{}", output::inert(line));
+    }
+}
