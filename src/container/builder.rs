@@ -15,7 +15,7 @@ use crate::{
     },
     message::Destination,
     retry::{CircuitBreaker, RetryPolicy},
-    topology::{Declaration, Queue},
+    topology::{Binding, Declaration, Queue, Target},
 };
 
 /// Builds a [`ListenerContainer`]. It can start once it has a listener.
@@ -210,7 +210,19 @@ impl ContainerBuilder<HasListener> {
         for (index, queue) in queues.iter().enumerate() {
             settings.check_queue(queue, &queues[..index])?;
         }
-        topology.sort_by_key(Declaration::rank);
+        // The binding of a consumed queue fails while that queue is missing, which must not stall the others.
+        topology.retain(|declaration| {
+            let Declaration::Binding(binding @ Binding { target: Target::Queue(name), .. }) =
+                declaration
+            else {
+                return true;
+            };
+            queues
+                .iter_mut()
+                .find(|queue| queue.name() == name)
+                .map(|queue| queue.bindings.push(binding.clone()))
+                .is_none()
+        });
         Ok(Blueprint {
             broker,
             pipeline: Pipeline::new(settings, self.stage.0, middleware, key)?,

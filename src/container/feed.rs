@@ -17,7 +17,7 @@ use crate::{
     listener::Delivery,
     retry::{Breaker, DeliveryLimits, queues},
     telemetry::{Event, QueueMeters, Throttle},
-    topology::{Declaration, Queue, Target},
+    topology::{Declaration, Queue},
     util::lock,
 };
 
@@ -52,31 +52,15 @@ pub(super) struct Feed {
     pub(super) meters: QueueMeters,
     trouble: Mutex<Option<Trouble>>,
     trouble_log: Throttle,
-    pub(super) recovery_log: Throttle,
+    recovery_log: Throttle,
     failure_log: Throttle,
     declared: tokio::sync::Mutex<Option<Declared>>,
 }
 
 impl Feed {
-    /// `consumed` is all of the container's queues.
-    pub(super) fn new(
-        core: &Arc<Core>,
-        link: &Arc<Link>,
-        queue: Queue,
-        consumed: &[Queue],
-    ) -> Self {
+    pub(super) fn new(core: &Arc<Core>, link: &Arc<Link>, queue: Queue) -> Self {
         let settings = &core.pipeline.settings;
-        // A binding of another queue fails while that queue is missing, which must not stall this one.
-        let concerns_us = |declaration: &&Declaration| match declaration {
-            Declaration::Binding(binding) => match &binding.target {
-                Target::Queue(target) => {
-                    target == queue.name() || consumed.iter().all(|other| other.name() != target)
-                }
-                Target::Exchange(_) => true,
-            },
-            _ => true,
-        };
-        let mut topology: Vec<_> = core.topology.iter().filter(concerns_us).cloned().collect();
+        let mut topology = core.topology.clone();
         topology.push(queue.clone().into());
         topology.extend(
             settings
@@ -162,7 +146,7 @@ impl Feed {
             since: earlier.map_or_else(SystemTime::now, |earlier| earlier.since),
         });
         drop(trouble);
-        if news && let Some(suppressed) = self.trouble_log.admit() {
+        if let Some(suppressed) = self.trouble_log.admit_unless_repeated(error) {
             tracing::warn!(
                 queue = self.queue.name(),
                 error,
@@ -183,6 +167,13 @@ impl Feed {
                 suppressed,
                 "a message failed and was {fate}"
             );
+        }
+    }
+
+    pub(super) fn log_recovery(&self) {
+        self.trouble_log.forget();
+        if let Some(suppressed) = self.recovery_log.admit() {
+            tracing::info!(queue = self.queue.name(), suppressed, "consuming again");
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::{
     sync::{Notify, oneshot},
-    time::{Instant, timeout},
+    time::Instant,
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -114,7 +114,7 @@ impl ListenerContainer {
             (lock(&self.supervisor.plan).queues.clone(), core.broker.settings().startup_wait);
         let patience = after(Instant::now(), wait);
         let feeds: Vec<_> =
-            queues.iter().map(|queue| Feed::new(core, &link, queue.clone(), &queues)).collect();
+            queues.iter().map(|queue| Feed::new(core, &link, queue.clone())).collect();
         let prepare_all = || async {
             link.connection().await?;
             stream::iter(feeds.iter().map(Feed::prepare).collect::<Vec<_>>())
@@ -141,12 +141,7 @@ impl ListenerContainer {
     ) -> Result<(), Error> {
         let launched = self.supervisor.change(|plan| {
             let pool = |queue: &Queue| {
-                Pool::new(Arc::new(Feed::new(
-                    &self.supervisor.core,
-                    &link,
-                    queue.clone(),
-                    &plan.queues,
-                )))
+                Pool::new(Arc::new(Feed::new(&self.supervisor.core, &link, queue.clone())))
             };
             let run = (plan.run.is_none() && plan.stops == stops)
                 .then(|| Run::new(Arc::clone(&link), plan.queues.iter().map(pool).collect()));
@@ -242,25 +237,21 @@ impl ListenerContainer {
     /// finish, and buffered messages go back to their queues for other consumers. An auto-delete queue
     /// is deleted, since it has no consumer.
     ///
-    /// It resolves when that is done, or after the stop timeout if a call is still running.
+    /// It resolves when that is done. As at a stop, a call that outlasts the
+    /// [`stop_timeout`](ContainerSettings::stop_timeout) is aborted.
     pub async fn pause(&self) {
         self.supervisor.change(|plan| plan.paused = true);
         let done = |plan: &mut Plan| {
-            !plan.paused || plan.run.iter().flat_map(|run| &run.pools).all(Pool::is_done)
+            !plan.paused || plan.run.iter().flat_map(|run| &run.pools).all(|pool| pool.len() == 0)
         };
-        let _ = timeout(
-            self.settings().stop_timeout,
-            self.supervisor.wait_for(|plan| done(plan).then_some(())),
-        )
-        .await;
+        self.supervisor.wait_for(|plan| done(plan).then_some(())).await;
     }
 
     /// Ends a pause. It resolves when the workers are subscribed, or have failed once and are
     /// recovering.
     pub async fn resume(&self) {
         self.supervisor.change(|plan| plan.paused = false);
-        let _ =
-            timeout(self.settings().stop_timeout, self.until_started(None, Instant::now())).await;
+        let _ = self.until_started(None, Instant::now()).await;
     }
 
     /// Changes the number of workers for each queue. A worker that has to go finishes its calls first.
@@ -290,7 +281,7 @@ impl ListenerContainer {
             self.settings().check_queue(&queue, &plan.queues)?;
             plan.queues.push(queue.clone());
             let Some(run) = plan.run.as_mut().filter(|run| !run.stopping) else { return Ok(None) };
-            let feed = Arc::new(Feed::new(core, &run.link, queue, &plan.queues));
+            let feed = Arc::new(Feed::new(core, &run.link, queue));
             run.pools.push(Pool::new(Arc::clone(&feed)));
             Ok::<_, Error>(Some((feed, plan.paused)))
         })?;

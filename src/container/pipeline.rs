@@ -171,7 +171,7 @@ impl Pipeline {
             }
         };
         if let Some(key) = &self.key {
-            for item in &mut items {
+            for item in items.iter_mut().filter(|item| item.outcome.is_ok()) {
                 match std::panic::catch_unwind(AssertUnwindSafe(|| key(&item.delivery))) {
                     Ok(key) => item.key = key,
                     Err(panic) => {

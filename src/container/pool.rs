@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
+    listener::AckMode,
     telemetry::Event,
     util::{Backoff, after, panic_text},
 };
@@ -31,14 +32,23 @@ struct Worker {
     retiring: CancellationToken,
     /// Its count of finished deliveries when the pool began to stop.
     finished_before: u64,
+    /// When a pause aborts it.
+    pause_by: Option<Instant>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Worker {
     fn spawn(feed: &Arc<Feed>) -> Self {
-        let (status, retiring) = (Status::new(feed), feed.stopping.child_token());
+        let status = Status::new(feed);
+        let retiring = status.cancelled.child_token();
         let task = tokio::spawn(Self::work(Arc::clone(&status), retiring.clone()));
-        Self { status, retiring, finished_before: 0, _task: AbortOnDropHandle::new(task) }
+        Self {
+            status,
+            retiring,
+            finished_before: 0,
+            pause_by: None,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     /// Calls catch their own panics. One from anywhere else costs the worker its channel and nothing more.
@@ -51,6 +61,8 @@ impl Worker {
         .await
         {
             let text = format!("a worker panicked: {}", panic_text(&*panic));
+            status.show_held(0, None);
+            status.show_calls(0, 0);
             status.enter(Phase::Failed(Error::new(ErrorKind::Unknown, text)));
             retiring.run_until_cancelled(backoff.pause()).await;
         }
@@ -65,9 +77,10 @@ impl Worker {
     fn report(&self) -> StopReport {
         let status = &self.status;
         let (held, abandoned) = (status.held.load(Relaxed), status.in_flight.load(Relaxed));
+        let acked_first = status.feed.settings().ack_mode == AckMode::OnReceipt;
         StopReport {
             finished: status.finished.load(Relaxed) - self.finished_before,
-            returned: held.saturating_sub(abandoned) as u64,
+            returned: if acked_first { held } else { held.saturating_sub(abandoned) } as u64,
             abandoned: abandoned as u64,
             acks_unconfirmed: status.unconfirmed.load(Relaxed),
         }
@@ -120,9 +133,9 @@ impl Pool {
         self.stop_by
     }
 
-    /// Whether no worker is left.
-    pub(super) fn is_done(&self) -> bool {
-        self.workers.iter().all(Worker::is_gone)
+    /// The workers, with those that are retiring.
+    pub(super) fn len(&self) -> usize {
+        self.workers.len()
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -132,7 +145,9 @@ impl Pool {
     /// Starts and retires workers until there are as many as are wanted.
     pub(super) fn reconcile(&mut self, range: &RangeInclusive<usize>, paused: bool, now: Instant) {
         let overdue = self.stop_by.is_some_and(|deadline| deadline <= now);
-        for worker in self.workers.extract_if(.., |worker| overdue || worker.is_gone()) {
+        for worker in self.workers.extract_if(.., |worker| {
+            overdue || worker.is_gone() || worker.pause_by.is_some_and(|deadline| deadline <= now)
+        }) {
             if self.stop_by.is_some() {
                 self.report = self.report.plus(worker.report());
             }
@@ -142,7 +157,17 @@ impl Pool {
             self.feed.emit(|queue| Event::Scaled { queue, from, to: size });
         }
         let wanted = self.wanted(range, paused);
-        self.staying().skip(wanted).for_each(|worker| worker.retiring.cancel());
+        for worker in self.workers.iter_mut().filter(|_| paused) {
+            worker.pause_by.get_or_insert(after(now, self.feed.settings().stop_timeout));
+            worker.status.cancelled.cancel();
+        }
+        if self.staying().count() > wanted {
+            // The idlest go. They get all the time that their calls need.
+            let mut staying: Vec<_> = self.staying().collect();
+            staying
+                .sort_by_cached_key(|worker| std::cmp::Reverse(worker.status.held.load(Relaxed)));
+            staying[wanted..].iter().for_each(|worker| worker.retiring.cancel());
+        }
         // Retiring workers count, so that a quick pause and resume breaks no limit and no order.
         while self.workers.len() < wanted {
             self.workers.push(Worker::spawn(&self.feed));
@@ -225,7 +250,8 @@ impl Pool {
             QueueState::Stopped
         } else if paused {
             QueueState::Paused
-        } else if self.feed.core.circuit_open()
+        } else if (self.feed.core.circuit_open()
+            && self.total(|status| status.held.load(Relaxed)) > 0)
             || self.staying().any(|worker| worker.status.is_stalled())
         {
             QueueState::Stalled

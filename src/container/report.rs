@@ -1,6 +1,7 @@
 //! What a stop did.
 
-/// What became of the deliveries that a container held when it was told to stop. None of them is lost.
+/// What became of the deliveries that a container held when it was told to stop. None of them is lost,
+/// except that with [`AckMode::OnReceipt`](crate::AckMode::OnReceipt) an abandoned one is already acked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StopReport {

@@ -42,8 +42,10 @@ pub(super) struct Schedule<T> {
     serial: bool,
     /// Never called yet, and free to go.
     ready: VecDeque<T>,
-    /// Waiting for a retry, by when it is due and then by arrival here.
-    retries: BTreeMap<(Instant, u64), T>,
+    /// Waiting for a retry, with when it is due. They are sorted by that unless `serial`, and then by arrival.
+    retries: BTreeMap<(Option<Instant>, u64), (Instant, T)>,
+    /// The place of the retry that was last taken, which it gets back if it fails again.
+    retrying: Option<u64>,
     retries_added: u64,
     /// The keys that are owned, with the tasks that wait for each.
     keys: HashMap<Key, VecDeque<T>>,
@@ -55,6 +57,7 @@ impl<T: Keyed> Schedule<T> {
             serial,
             ready: VecDeque::new(),
             retries: BTreeMap::new(),
+            retrying: None,
             retries_added: 0,
             keys: HashMap::new(),
         }
@@ -72,7 +75,8 @@ impl<T: Keyed> Schedule<T> {
 
     pub(super) fn retry_at(&mut self, task: T, due: Instant) {
         self.retries_added += 1;
-        self.retries.insert((due, self.retries_added), task);
+        let place = self.retrying.take().filter(|_| self.serial).unwrap_or(self.retries_added);
+        self.retries.insert(((!self.serial).then_some(due), place), (due, task));
     }
 
     /// The task is done, so the next one with its key may go.
@@ -86,11 +90,13 @@ impl<T: Keyed> Schedule<T> {
     }
 
     pub(super) fn next_retry(&self) -> Option<Instant> {
-        self.retries.first_key_value().map(|((due, _), _)| *due)
+        self.retries.first_key_value().map(|(_, (due, _))| *due)
     }
 
     pub(super) fn take_retry(&mut self) -> Option<T> {
-        self.retries.pop_first().map(|(_, task)| task)
+        let ((_, place), (_, task)) = self.retries.pop_first()?;
+        self.retrying = Some(place);
+        Some(task)
     }
 
     /// Whether a retry keeps the tasks that are ready from starting.
@@ -114,7 +120,11 @@ impl<T: Keyed> Schedule<T> {
     /// Drops every task that is here. The keys of those that are out stay owned.
     pub(super) fn clear(&mut self) {
         self.keys.values_mut().for_each(VecDeque::clear);
-        for task in self.ready.drain(..).chain(std::mem::take(&mut self.retries).into_values()) {
+        for task in self
+            .ready
+            .drain(..)
+            .chain(std::mem::take(&mut self.retries).into_values().map(|(_, task)| task))
+        {
             task.key().map(|key| self.keys.remove(key));
         }
     }
@@ -181,6 +191,21 @@ mod tests {
             }
             prop_assert!(schedule.is_empty() && schedule.keys.is_empty());
         }
+    }
+
+    #[test]
+    fn in_a_serial_queue_the_items_of_a_failed_batch_are_retried_in_order() {
+        let (mut schedule, now) = (Schedule::new(true), Instant::now());
+        let later = now + std::time::Duration::from_secs(1);
+        (0..3).for_each(|number| {
+            schedule.retry_at(Task { number, key: Key::of(0), channel: 0 }, now)
+        });
+        let first = schedule.take_retry().unwrap();
+        schedule.retry_at(first, later);
+        assert_eq!(schedule.next_retry(), Some(later));
+        let order: Vec<_> =
+            std::iter::from_fn(|| schedule.take_retry()).map(|task| task.number).collect();
+        assert_eq!(order, [0, 1, 2]);
     }
 
     #[test]

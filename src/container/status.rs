@@ -9,6 +9,7 @@ use std::{
 };
 
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::feed::Feed;
 use crate::{Error, telemetry::Event, util::lock};
@@ -24,6 +25,8 @@ pub(super) enum Phase {
 
 pub(super) struct Status {
     pub(super) feed: Arc<Feed>,
+    /// Tells the calls that their time is running out: at a stop or a pause, but not at a shrink.
+    pub(super) cancelled: CancellationToken,
     phase: Mutex<Phase>,
     stalls: AtomicUsize,
     /// The worker's task has ended.
@@ -47,6 +50,7 @@ impl Status {
     pub(super) fn new(feed: &Arc<Feed>) -> Arc<Self> {
         Arc::new(Self {
             feed: Arc::clone(feed),
+            cancelled: feed.stopping.child_token(),
             phase: Mutex::new(Phase::Starting),
             stalls: 0.into(),
             gone: false.into(),
@@ -72,9 +76,7 @@ impl Status {
             matches!(std::mem::replace(&mut *lock(&self.phase), phase.clone()), Phase::Failed(_));
         match phase {
             Phase::Consuming if failed_before => {
-                if let Some(suppressed) = feed.recovery_log.admit() {
-                    tracing::info!(queue = feed.queue.name(), suppressed, "consuming again");
-                }
+                feed.log_recovery();
                 feed.emit(|queue| Event::ConsumerRecovered { queue });
             }
             Phase::Consuming => feed.emit(|queue| Event::ConsumerStarted { queue }),
@@ -93,6 +95,11 @@ impl Status {
         self.held.store(held, Relaxed);
         self.oldest
             .store(oldest.map_or(0, |arrived| (arrived - self.born).as_millis() as u64), Relaxed);
+    }
+
+    pub(super) fn show_calls(&self, busy_slots: usize, in_flight: usize) {
+        self.busy_slots.store(busy_slots, Relaxed);
+        self.in_flight.store(in_flight, Relaxed);
     }
 
     pub(super) fn oldest_unacked(&self) -> Option<Duration> {

@@ -1,7 +1,7 @@
 //! The task that keeps a running container's pools as its plan says.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     ops::RangeInclusive,
     sync::{Arc, Mutex},
     time::Duration,
@@ -97,14 +97,14 @@ impl Supervisor {
     }
 
     async fn supervise(&self) {
-        let (mut probes, mut backlogged) = (FuturesUnordered::new(), HashSet::new());
+        let (mut probes, mut backlogged) = (FuturesUnordered::new(), HashMap::new());
         let mut next_look = Instant::now() + LOOK_EVERY;
         let mut told_to_stop = false;
         loop {
             let (changed, now) = (self.core.changed.notified(), Instant::now());
             if now >= next_look {
                 next_look = now + LOOK_EVERY;
-                let saturated = self.look(&std::mem::take(&mut backlogged), now);
+                let saturated = self.look(&mut backlogged, now);
                 if probes.is_empty() {
                     probes.extend(saturated.into_iter().map(probe));
                 }
@@ -119,7 +119,7 @@ impl Supervisor {
             tokio::select! {
                 () = changed => {}
                 () = sleep_until(wake_at) => {}
-                Some(queue) = probes.next() => backlogged.extend(queue),
+                Some((queue, backlog)) = probes.next() => drop(backlogged.insert(queue, backlog)),
                 () = unwanted, if !told_to_stop => {
                     told_to_stop = true;
                     self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(self.core.pipeline.settings.stop_timeout)));
@@ -128,13 +128,17 @@ impl Supervisor {
         }
     }
 
-    /// Returns the queues that would grow if they had a backlog.
-    fn look(&self, backlogged: &HashSet<String>, now: Instant) -> Vec<Arc<Feed>> {
+    /// Returns the queues that would grow if they had a backlog. `backlogged` holds the latest probes of those.
+    fn look(&self, backlogged: &mut HashMap<String, bool>, now: Instant) -> Vec<Arc<Feed>> {
         let Plan { run: Some(run), consumers, .. } = &mut *lock(&self.plan) else {
             return Vec::new();
         };
         for pool in &mut run.pools {
-            pool.observe(backlogged.contains(pool.feed.queue.name()), consumers, now);
+            let name = pool.feed.queue.name();
+            if !pool.is_saturated(consumers) {
+                backlogged.remove(name);
+            }
+            pool.observe(backlogged.get(name) == Some(&true), consumers, now);
         }
         run.pools
             .iter()
@@ -148,7 +152,12 @@ impl Supervisor {
         let Plan { run: Some(run), consumers, paused, .. } = &mut *lock(&self.plan) else {
             return None;
         };
+        let workers = |run: &Run| run.pools.iter().map(Pool::len).sum::<usize>();
+        let before = workers(run);
         run.pools.iter_mut().for_each(|pool| pool.reconcile(consumers, *paused, now));
+        if workers(run) < before {
+            self.core.changed.notify_waiters();
+        }
         for pool in run.pools.extract_if(.., |pool| pool.is_stopped()) {
             match run.removals.iter().position(|(feed, _)| Arc::ptr_eq(feed, &pool.feed)) {
                 Some(index) => {
@@ -163,14 +172,14 @@ impl Supervisor {
     }
 }
 
-/// Gives the queue's name if messages wait in it.
-async fn probe(feed: Arc<Feed>) -> Option<String> {
+/// Gives the queue's name, and whether messages wait in it.
+async fn probe(feed: Arc<Feed>) -> (String, bool) {
     let name = feed.queue.name();
     let counts = async { feed.link.channel(1).await?.0.inspect_queue(name).await }.await;
     // A user who may not inspect the queue has only the busy workers to go by.
-    counts
-        .map_or_else(|error| error.kind() == ErrorKind::AccessRefused, |(waiting, _)| waiting > 0)
-        .then(|| name.to_owned())
+    let backlog = counts
+        .map_or_else(|error| error.kind() == ErrorKind::AccessRefused, |(waiting, _)| waiting > 0);
+    (name.to_owned(), backlog)
 }
 
 /// Takes the run out of the plan however its task ends, so that nobody waits for it in vain.

@@ -46,7 +46,10 @@ impl Drop for Share {
 /// Kept while a message waits for something that it is not to blame for.
 #[derive(Default)]
 pub(super) struct Outage {
+    /// For a dependency that is unavailable.
     pub(super) waits: u32,
+    /// By the circuit breaker.
+    pub(super) excuses: u32,
     pub(super) backoff: Backoff,
     pub(super) stall: Option<Stall>,
 }

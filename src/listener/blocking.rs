@@ -9,8 +9,8 @@ use super::{
 /// Makes a [`Handler`] of a plain function, which runs with its extractors on tokio's blocking
 /// threads. There, blocking I/O or heavy computation cannot stall heartbeats or acks.
 ///
-/// A thread cannot be aborted. After a timeout the function runs on and its result is ignored, so a
-/// long one should look at [`Delivery::is_cancelled`].
+/// A thread cannot be aborted. After a timeout the function runs on, perhaps beside its own retry, and
+/// its result is ignored. A long one should look at [`Delivery::is_cancelled`] to notice a stop.
 ///
 /// ```no_run
 /// # use rabbit_listener::*;
@@ -31,9 +31,9 @@ impl<F> fmt::Debug for Blocking<F> {
     }
 }
 
-async fn off_the_runtime(
-    call: impl FnOnce() -> Result<(), Failure> + Send + 'static,
-) -> Result<(), Failure> {
+async fn off_the_runtime<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
     let span = tracing::Span::current();
     let joined = tokio::task::spawn_blocking(move || span.in_scope(call)).await;
     joined.unwrap_or_else(|error| {
@@ -50,13 +50,13 @@ macro_rules! function {
             S: Clone + Send + Sync + 'static,
         {
             async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
-                let (function, delivery, state) = (Arc::clone(&self.0), delivery.clone(), state.clone());
-                off_the_runtime(move || {
+                let (function, shared, state) = (Arc::clone(&self.0), delivery.clone(), state.clone());
+                let reply = off_the_runtime(move || {
                     #[allow(non_snake_case)]
-                    let ($($T,)*) = FromDelivery::from_delivery(&delivery, &state)?;
-                    respond(&delivery, function($($T),*))
-                })
-                .await
+                    let ($($T,)*) = FromDelivery::from_delivery(&shared, &state)?;
+                    function($($T),*).into_reply()
+                });
+                respond(delivery, reply.await)
             }
         }
     };

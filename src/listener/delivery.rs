@@ -107,7 +107,7 @@ impl Delivery {
         self.call().attempt
     }
 
-    /// Whether the container is stopping or the delivery's channel is gone. The call then has the
+    /// Whether the container is stopping or pausing, or the delivery's channel is gone. The call then has the
     /// [stop timeout](crate::ContainerSettings::stop_timeout) left before it is aborted.
     pub fn is_cancelled(&self) -> bool {
         self.inner.source.cancelled.is_cancelled()

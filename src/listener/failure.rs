@@ -88,7 +88,9 @@ impl Failure {
     }
 
     /// Returns the message to its queue after half a second, so that another consumer can try. On a
-    /// quorum queue its tenth failure parks it, before the broker can delete it.
+    /// quorum queue its tenth failure parks it, before the broker can delete it. Under
+    /// [`order_by`](crate::ContainerBuilder::order_by), and for a fragment of a Spring batch, those ten
+    /// attempts are made in process.
     pub fn requeue(error: impl Into<BoxError>) -> Self {
         Self::new(Action::Requeue, error)
     }
@@ -109,7 +111,8 @@ impl Failure {
         &*self.error
     }
 
-    /// Whether the policy's retries apply to it.
+    /// Whether it counts towards the policy's retries, as those from `?`, [`retry`](Self::retry) and
+    /// [`retry_after`](Self::retry_after) do.
     pub fn is_retryable(&self) -> bool {
         self.action.is_retryable()
     }

@@ -18,6 +18,8 @@ struct Period {
     start: Option<Instant>,
     lines: u32,
     suppressed: u64,
+    /// The last line, if it was one that should not be repeated.
+    last: Option<(Instant, String)>,
 }
 
 impl Throttle {
@@ -33,6 +35,24 @@ impl Throttle {
         }
         period.lines += 1;
         Some(std::mem::take(&mut period.suppressed))
+    }
+
+    /// Many workers meet the same error, which must not use up the lines that the next one needs. It is
+    /// repeated once in each period.
+    pub(crate) fn admit_unless_repeated(&self, text: &str) -> Option<u64> {
+        if lock(&self.0)
+            .last
+            .as_ref()
+            .is_some_and(|(at, last)| last == text && at.elapsed() < PERIOD)
+        {
+            return None;
+        }
+        self.admit().inspect(|_| lock(&self.0).last = Some((Instant::now(), text.to_owned())))
+    }
+
+    /// The next line is news, whatever it says.
+    pub(crate) fn forget(&self) {
+        lock(&self.0).last = None;
     }
 }
 

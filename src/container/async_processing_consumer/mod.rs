@@ -70,6 +70,7 @@ impl AsyncProcessingConsumer {
         loop {
             let start = BlockingQueueConsumer::start(
                 Arc::clone(&self.feed),
+                self.status.cancelled.clone(),
                 self.window.first(),
                 self.window.most(),
             );
@@ -88,6 +89,7 @@ impl AsyncProcessingConsumer {
                 }
             };
             self.schedule.clear();
+            self.show_calls();
             if self.retiring.is_cancelled() {
                 break;
             }
@@ -109,17 +111,20 @@ impl AsyncProcessingConsumer {
         let mut alarm = pin!(sleep(Duration::ZERO));
         loop {
             let now = Instant::now();
-            while let Some(undeliverable) = consumer.fill(now)? {
-                self.park_uncalled(consumer, undeliverable);
-            }
+            self.receive(consumer, now)?;
             if self.retiring.is_cancelled() && self.wind_down(consumer, now).await? {
                 continue;
             }
-            if self.course == Course::CaughtUp && self.is_quiet() {
+            let in_transit = match self.course {
+                Course::Emptying(_) | Course::CaughtUp => consumer.expects_deliveries(now),
+                _ => None,
+            };
+            if self.course == Course::CaughtUp && self.is_quiet() && in_transit.is_none() {
                 return consumer.close().await;
             }
             let pace = self.resize(consumer, now).await?;
-            let next_call = if pace.may_call { self.start_calls(consumer, now) } else { None };
+            let next_call =
+                if pace.may_call { self.start_calls(consumer, now) } else { pace.look_again };
             let next_flush = consumer.flush_if_due(pace.patient, now);
             self.show(consumer);
             if self.course == Course::Flushing {
@@ -131,7 +136,7 @@ impl AsyncProcessingConsumer {
                 Some((task, ending)) = self.errands.next() => self.end_errand(Some(consumer), task, ending),
                 called = self.calls.next() => self.end_call(Some(consumer), called).await,
                 () = consumer.wait() => {}
-                () = ring(alarm.as_mut(), next_call.into_iter().chain(next_flush).min()) => {}
+                () = ring(alarm.as_mut(), next_call.into_iter().chain(next_flush).chain(in_transit).min()) => {}
                 () = self.retiring.cancelled(), if self.course == Course::Running => {}
             }
         }
@@ -175,9 +180,11 @@ impl AsyncProcessingConsumer {
     async fn finish_stale(&mut self) {
         tokio::select! {
             Some((task, ending)) = self.errands.next() => self.end_errand(None, task, ending),
-            called = self.calls.next() => self.end_call(None, called).await,
+            called = self.calls.next() => {
+                self.show_calls();
+                self.end_call(None, called).await;
+            }
         }
-        self.show_calls();
     }
 
     fn is_quiet(&self) -> bool {
@@ -196,8 +203,7 @@ impl AsyncProcessingConsumer {
     }
 
     fn show_calls(&self) {
-        self.status.busy_slots.store(self.calls.busy_slots(), Relaxed);
-        self.status.in_flight.store(self.calls.len(), Relaxed);
+        self.status.show_calls(self.calls.busy_slots(), self.calls.len());
     }
 }
 

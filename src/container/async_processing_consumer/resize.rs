@@ -1,5 +1,7 @@
 //! How a worker carries out its window's decisions.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::{AsyncProcessingConsumer, Course};
@@ -11,12 +13,18 @@ use crate::{
     },
 };
 
+const LOOK_AGAIN: Duration = Duration::from_millis(50);
+/// A buffer is kept for the sake of order only this long, well short of the consumer timeout.
+const ORDER_LIMIT: Duration = Duration::from_secs(300);
+
 /// What a resize that cannot happen yet asks of the rest of the loop.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pace {
     pub(super) may_call: bool,
     /// Let acks gather, so that the consumer reaches its limit.
     pub(super) patient: bool,
+    /// Nothing else may wake the loop when the reason for holding calls back ends.
+    pub(super) look_again: Option<Instant>,
 }
 
 impl AsyncProcessingConsumer {
@@ -28,6 +36,7 @@ impl AsyncProcessingConsumer {
         let mut pace = Pace {
             may_call: !matches!(self.course, Course::Finishing | Course::CaughtUp),
             patient: false,
+            look_again: None,
         };
         if self.course != Course::Running {
             if !matches!(self.course, Course::Emptying(_)) {
@@ -53,19 +62,22 @@ impl AsyncProcessingConsumer {
             (Resize::Narrow(width), false) => {
                 consumer.resize(width).await?;
                 // What arrived during the change goes back too.
-                while let Some(undeliverable) = consumer.fill(now)? {
-                    self.park_uncalled(consumer, undeliverable);
-                }
+                self.receive(consumer, now)?;
                 consumer.hand_back_buffer();
             }
             (Resize::Widen(width), true) if consumer.is_at_limit() => {
-                consumer.begin_handover(width).await?
+                consumer.begin_handover(width).await?;
+                consumer.advance_handover(now).await?;
             }
             (Resize::Widen(_), true) => pace.patient = true,
             (Resize::Narrow(_), true)
                 if self.calls.len() > 0 || !(self.schedule.is_empty() || circuit_open) => {}
+            (Resize::Narrow(_), true)
+                if longest_wait < ORDER_LIMIT
+                    && consumer.closing_would_reorder(self.window.most()) => {}
             (Resize::Narrow(_), true) if !self.errands.is_empty() => {
-                pace.may_call = self.status.is_stalled()
+                pace.may_call = self.status.is_stalled();
+                pace.look_again = Some(now + LOOK_AGAIN);
             }
             (Resize::Narrow(_), true) => {
                 self.schedule.clear();

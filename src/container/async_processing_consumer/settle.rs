@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{AsyncProcessingConsumer, Course};
 use crate::{
+    Error,
     container::{
         acks::Settlement,
         blocking_queue_consumer::{BlockingQueueConsumer, Receipt, Received},
@@ -73,12 +74,20 @@ impl AsyncProcessingConsumer {
         }
     }
 
-    /// Parks a delivery that has come back so often that the broker is about to delete it.
-    pub(super) fn park_uncalled(
+    /// Fills the buffer, and parks each delivery that has come back so often that the broker is about to
+    /// delete it.
+    pub(super) fn receive(
         &mut self,
         consumer: &mut BlockingQueueConsumer,
-        received: Received,
-    ) {
+        now: Instant,
+    ) -> Result<(), Error> {
+        while let Some(undeliverable) = consumer.fill(now)? {
+            self.park_uncalled(consumer, undeliverable);
+        }
+        Ok(())
+    }
+
+    fn park_uncalled(&mut self, consumer: &mut BlockingQueueConsumer, received: Received) {
         let item = Pipeline::receive(*received.inbound, &consumer.source);
         let returns = item.delivery.delivery_count();
         let text = format!(
@@ -111,13 +120,13 @@ impl AsyncProcessingConsumer {
         {
             let was_open = feed.core.circuit_open();
             let verdict =
-                lock(breaker).failed(task.outage.as_ref().map_or(0, |outage| outage.waits), now);
+                lock(breaker).failed(task.outage.as_ref().map_or(0, |outage| outage.excuses), now);
             if verdict != Verdict::Counted {
                 feed.report(&format!("the circuit breaker is open: {text}"), was_open);
             }
             match verdict {
                 Verdict::Excused if task.receipt.is_some() => {
-                    task.outage.get_or_insert_default().waits += 1;
+                    task.outage.get_or_insert_default().excuses += 1;
                     return self.schedule.retry_at(task, now);
                 }
                 Verdict::GivenUp => action = Action::SkipInProcess,

@@ -19,7 +19,7 @@ pub(super) enum Course {
     Emptying(Instant),
     /// It has cancelled its consumer, and handles the deliveries that it has.
     Draining,
-    /// It starts one more call, if a batch is being gathered.
+    /// It calls the batches that it is gathering, full or not, in the slots that are free.
     Flushing,
     /// It waits for its calls and errands.
     Finishing,
@@ -51,7 +51,9 @@ impl AsyncProcessingConsumer {
                 Course::Emptying(now + EMPTYING_LIMIT)
             }
             Course::Running if pipeline.shape.batched => Course::Flushing,
-            Course::Emptying(_) if drained => Course::Draining,
+            Course::Emptying(_) if drained && consumer.expects_deliveries(now).is_none() => {
+                Course::Draining
+            }
             Course::Emptying(until) if stuck || now >= until => Course::Finishing,
             Course::Draining if drained || stuck => Course::Finishing,
             Course::Running => Course::Finishing,

@@ -28,6 +28,8 @@ use crate::{
 /// See [`BlockingQueueConsumer::catch_up`].
 const BURST_FRAMES: u32 = 24;
 const BURST_TIME: Duration = Duration::from_secs(1);
+/// See [`BlockingQueueConsumer::expects_deliveries`].
+const TRANSIT_TIME: Duration = Duration::from_millis(250);
 
 /// The right to settle one delivery. No channel but its own accepts it.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +60,8 @@ struct Subscription {
 /// The socket's task hands over a whole read at a time, and the worker's own task drives the rest.
 pub(super) struct BlockingQueueConsumer {
     feed: Arc<Feed>,
+    /// The worker's, for the next channel.
+    cancelled: CancellationToken,
     pub(super) source: Arc<Source>,
     id: u64,
     // Dropped before the inbox, whose consumers would otherwise be cancelled before the close.
@@ -80,11 +84,18 @@ pub(super) struct BlockingQueueConsumer {
     /// The settlement frames written since an instant, and when there were last many.
     frames: (Instant, u32),
     last_burst: Option<Instant>,
+    /// When the broker was last given room for more deliveries.
+    last_credit: Instant,
 }
 
 impl BlockingQueueConsumer {
     /// Opens a channel, declares what the queue needs, and subscribes.
-    pub(super) async fn start(feed: Arc<Feed>, first: u16, most: u16) -> Result<Self, Error> {
+    pub(super) async fn start(
+        feed: Arc<Feed>,
+        cancelled: CancellationToken,
+        first: u16,
+        most: u16,
+    ) -> Result<Self, Error> {
         static CHANNELS: AtomicU64 = AtomicU64::new(0);
         // Two consumers overlap during a handover.
         let (channel, inbox) = feed.link.channel(2 * usize::from(most) + 8).await?;
@@ -95,7 +106,7 @@ impl BlockingQueueConsumer {
             cancelled: if settings.finish_buffered {
                 CancellationToken::new()
             } else {
-                feed.stopping.child_token()
+                cancelled.child_token()
             },
             lost: CancellationToken::new(),
             manual_ack: settings.ack_mode == AckMode::Manual,
@@ -103,6 +114,7 @@ impl BlockingQueueConsumer {
         let now = Instant::now();
         let mut consumer = Self {
             feed,
+            cancelled,
             source,
             id: CHANNELS.fetch_add(1, Relaxed),
             channel,
@@ -121,6 +133,7 @@ impl BlockingQueueConsumer {
             hand_back_next: false,
             frames: (now, 0),
             last_burst: None,
+            last_credit: now,
         };
         consumer.current = consumer.subscribe(first).await?;
         Ok(consumer)
@@ -138,6 +151,7 @@ impl BlockingQueueConsumer {
             .consume(&mut self.inbox, options)
             .await
             .map_err(|error| self.feed.cannot_consume(error))?;
+        self.last_credit = Instant::now();
         Ok(Subscription { number, prefetch, after_tag: self.last_tag })
     }
 
@@ -218,6 +232,14 @@ impl BlockingQueueConsumer {
             && (self.current.prefetch < widest || self.handover.is_some())
     }
 
+    /// Until when deliveries may still be on their way. A quorum queue takes those back on their own at
+    /// a cancel or a close, which puts them out of order.
+    pub(super) fn expects_deliveries(&self, now: Instant) -> Option<Instant> {
+        let ordered = self.feed.core.pipeline.is_ordered();
+        Some(self.last_credit + TRANSIT_TIME)
+            .filter(|&until| ordered && self.subscribed && now < until && !self.is_at_limit())
+    }
+
     /// While acks are withheld, the broker sends nothing beyond the prefetch.
     pub(super) fn withhold_acks(&mut self, withhold: bool) {
         self.withholding = withhold;
@@ -270,6 +292,7 @@ impl BlockingQueueConsumer {
         if !self.acks.has_finished() {
             return;
         }
+        self.last_credit = now;
         if now - self.frames.0 >= BURST_TIME {
             self.frames = (now, 0);
         }

@@ -98,7 +98,8 @@ impl BlockingQueueConsumer {
     /// The new consumer comes first, or an auto-delete queue would go with its messages. What it is
     /// given meanwhile may have overtaken the buffer, and goes back too.
     pub(in crate::container) async fn reopen(&mut self, window: &Window) -> Result<(), Error> {
-        let mut next = Self::start(Arc::clone(&self.feed), 1, window.most()).await?;
+        let mut next =
+            Self::start(Arc::clone(&self.feed), self.cancelled.clone(), 1, window.most()).await?;
         next.hand_back_next = true;
         self.catch_up().await?;
         self.close().await?;

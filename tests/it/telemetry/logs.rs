@@ -69,6 +69,7 @@ async fn an_outage_is_logged_in_a_few_lines_however_many_workers_and_attempts() 
 
     let log = lines.all().concat();
     assert!(count(&lines, "not being consumed") > 0, "{log}");
+    assert!(count(&lines, "cannot connect") > 0, "the lasting cause is missing: {log}");
     assert!(count(&lines, "consuming again") > 0, "the end of the outage is missing: {log}");
     assert!(lines.len() <= 25, "{} lines: {log}", lines.len());
 }
