@@ -194,3 +194,15 @@ async fn the_idempotent_receiver_skips_the_finished_fragments_of_a_redelivered_b
     container.start().await.unwrap();
     assert_eq!(work.seen.at_least(4).await, ["a", "hang", "hang", "b"]);
 }
+
+#[tokio::test]
+async fn the_idempotent_receiver_lets_a_replayed_fragment_through_once() {
+    let work = Work::new().await;
+    let builder = work.idempotent().retry(RetryPolicy::no_retries());
+    let _container = work.obey(builder, &["a", "once", "b"]).await;
+    eventually("it is parked", || async { work.rabbit.ready("work.dlq").await == 1 }).await;
+    work.broker.parked("work").replay().await.unwrap();
+    work.publish(framed(&["a", "once", "b"]), batch("batch-1")).await;
+    work.publish(framed(&["last"]), batch("batch-2")).await;
+    assert_eq!(work.seen.at_least(5).await, ["a", "once", "b", "once", "last"]);
+}

@@ -8,6 +8,7 @@ mod fragments;
 mod framing;
 mod lifecycle;
 mod outcomes;
+mod scenarios;
 mod serialized;
 
 use std::io::Write;
