@@ -84,6 +84,11 @@ impl Channel {
         self.socket.blocked()
     }
 
+    /// Whether bytes are waiting for the socket to take them.
+    pub(crate) fn is_backlogged(&self) -> bool {
+        self.socket.outbox.is_backlogged()
+    }
+
     /// Writes frames in one go, unless the channel has ended.
     pub(crate) fn write(&self, frames: impl FnOnce(&mut Frames<'_>)) {
         self.socket.outbox.write(|out| {
@@ -151,7 +156,15 @@ impl Channel {
         &self,
         rpc: impl Future<Output = lapin::Result<T>>,
     ) -> Result<T, Error> {
-        call(&self.ending, self.call_limit, rpc).await
+        // Only a send can have an unknown outcome.
+        let known = |error: Error| {
+            if error.kind() == ErrorKind::Unknown {
+                error.with_kind(ErrorKind::Connection)
+            } else {
+                error
+            }
+        };
+        call(&self.ending, self.call_limit, rpc).await.map_err(known)
     }
 
     fn end(&self) {

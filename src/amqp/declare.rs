@@ -24,6 +24,7 @@ impl Channel {
 
     /// Declares the queue, if it is ours to declare, and its bindings.
     pub(crate) async fn declare_queue(&self, queue: &Queue) -> Result<(), Error> {
+        queue.check()?;
         if queue.is_declared() {
             let exclusive = queue.is_temporary();
             let options =

@@ -1,8 +1,12 @@
 //! Opens the socket.
 
-use std::fmt;
+use std::{fmt, io, time::Duration};
 
-use tokio::net::TcpStream;
+use futures::future::select_ok;
+use tokio::{
+    net::{TcpStream, lookup_host},
+    time::sleep,
+};
 use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::{TlsConnector, fault, outbox::Writer, socket::Reader};
@@ -23,14 +27,34 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// Looks the host up afresh, and tries each of its addresses.
+/// Looks the host up afresh and races its addresses, so that a silent one does not hide the others.
+async fn connect(endpoint: &Endpoint) -> io::Result<TcpStream> {
+    const HEAD_START: Duration = Duration::from_millis(250);
+    let attempt = |(turn, address)| {
+        Box::pin(async move {
+            if turn > 0 {
+                sleep(HEAD_START * turn).await;
+            }
+            TcpStream::connect(address).await
+        })
+    };
+    let attempts: Vec<_> = (0..)
+        .zip(lookup_host((endpoint.host.as_str(), endpoint.port)).await?)
+        .map(attempt)
+        .collect();
+    if attempts.is_empty() {
+        return Err(io::ErrorKind::AddrNotAvailable.into());
+    }
+    Ok(select_ok(attempts).await?.0)
+}
+
+/// Connects, and does the TLS handshake if there is to be one.
 pub(super) async fn dial(
     endpoint: &Endpoint,
     tls: Option<&TlsConnector>,
 ) -> Result<(Reader, Writer), Error> {
     let unreachable = |error| fault::from_io("it cannot be reached", error);
-    let tcp =
-        TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await.map_err(unreachable)?;
+    let tcp = connect(endpoint).await.map_err(unreachable)?;
     tcp.set_nodelay(true).map_err(unreachable)?;
     let Some(tls) = tls else {
         let (reader, writer) = tcp.into_split();

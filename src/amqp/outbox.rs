@@ -59,6 +59,10 @@ impl Outbox {
         }
     }
 
+    pub(super) fn is_backlogged(&self) -> bool {
+        lock(&self.state).backlogged
+    }
+
     /// Runs until the socket fails.
     pub(super) async fn drain_backlog(&self) -> io::Error {
         loop {

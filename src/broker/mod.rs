@@ -65,10 +65,10 @@ impl Broker {
         Publisher::new(Arc::clone(&self.0.outlets))
     }
 
-    /// The events of this broker and of its containers, from now on. A subscriber that falls behind
+    /// The events of this broker and of its containers, until it is closed. A subscriber that falls behind
     /// gets [`Event::Missed`], and slows nothing.
     pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
-        self.0.events.subscribe()
+        self.0.events.subscribe(self.0.admin.closed())
     }
 
     /// Stops the containers gracefully, waits up to the [`timeout`](BrokerSettings::timeout) for the

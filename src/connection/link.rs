@@ -66,8 +66,14 @@ impl Link {
         &self,
         job: impl AsyncFnOnce(&Channel) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let (channel, _inbox) = self.channel(1).await?;
-        job(&channel).await
+        let limit = self.connector.settings.timeout;
+        let whole = async { job(&self.channel(1).await?.0).await };
+        tokio::time::timeout(limit, whole).await.unwrap_or_else(|_| {
+            Err(Error::new(
+                ErrorKind::Timeout,
+                format_args!("the broker did not answer within {limit:?}"),
+            ))
+        })
     }
 
     pub(crate) fn blocked(&self) -> Option<String> {

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     Error,
     broker::Broker,
+    error::ensure,
     listener::{
         AckMode, BatchHandler, BatchListener, Delivery, Handler, MessageListener, Middleware, batch,
     },
@@ -41,6 +42,8 @@ struct Parts {
     topology: Vec<Declaration>,
     middleware: Vec<Box<dyn Middleware>>,
     key: Option<KeyFn>,
+    /// A call to `settings` has undone an earlier one.
+    overwritten: bool,
 }
 
 /// A builder's parts, checked.
@@ -61,6 +64,7 @@ impl ContainerBuilder {
             topology: Vec::new(),
             middleware: Vec::new(),
             key: None,
+            overwritten: false,
         };
         Self { parts, stage: NeedsListener(()) }
     }
@@ -163,8 +167,9 @@ impl<Stage> ContainerBuilder<Stage> {
         self
     }
 
-    /// Replaces all settings, so call it before any of the methods that set one.
+    /// Sets all settings at once. It must come before any method that sets one, or the start fails.
     pub fn settings(mut self, settings: ContainerSettings) -> Self {
+        self.parts.overwritten |= self.parts.settings != ContainerSettings::default();
         self.parts.settings = settings;
         self
     }
@@ -205,7 +210,13 @@ impl ContainerBuilder<HasListener> {
     }
 
     pub(crate) fn check(self) -> Result<Blueprint, Error> {
-        let Parts { broker, settings, mut queues, mut topology, middleware, key } = self.parts;
+        let Parts { broker, settings, mut queues, mut topology, middleware, key, overwritten } =
+            self.parts;
+        ensure!(
+            !overwritten,
+            InvalidSettings,
+            "`settings(...)` would undo the settings made before it; call it first"
+        );
         queues.extend(settings.queues.iter().map(Queue::from));
         for (index, queue) in queues.iter().enumerate() {
             settings.check_queue(queue, &queues[..index])?;

@@ -11,7 +11,7 @@ use crate::{
     listener::AckMode,
     message::{DEFAULT_INFLATE_LIMIT, Destination, MAX_NAME},
     retry::{CircuitBreaker, DeliveryLimits, RetryPolicy},
-    topology::{Queue, check_name},
+    topology::Queue,
 };
 
 /// RabbitMQ allows a connection 2,047 channels.
@@ -245,7 +245,7 @@ impl ContainerSettings {
 
     pub(super) fn check_queue(&self, queue: &Queue, others: &[Queue]) -> Result<(), Error> {
         let name = queue.name();
-        check_name("queue name", name)?;
+        queue.check()?;
         require!(others.iter().all(|other| other.name() != name), "queue {name:?} is listed twice");
         require!(
             !(self.exclusive && queue.is_quorum()),

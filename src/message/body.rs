@@ -69,7 +69,7 @@ impl Message {
     /// The body as JSON. The content type need not say so.
     ///
     /// # Errors
-    /// If the body is not JSON of that shape. The error names the field.
+    /// If the body is not JSON of that shape. The error names the field, and quotes no value.
     pub fn to_json<T: DeserializeOwned>(&self) -> Result<T, Error> {
         let text = self.to_text()?;
         serde_json::from_str(&text).map_err(|error| {
@@ -129,7 +129,7 @@ impl Message {
 
 /// serde quotes the value that it refuses. The error is logged, and bodies must not be.
 fn without_values(error: &str) -> String {
-    let complaint = ["invalid type", "invalid value", "unknown variant"]
+    let complaint = ["invalid type", "invalid value", "unknown variant", "unknown field"]
         .into_iter()
         .find(|c| error.starts_with(c));
     match (complaint, error.rsplit_once(", expected")) {

@@ -30,6 +30,14 @@ impl Message {
             .with_header(AUTO_DECOMPRESS, true)
     }
 
+    /// Undoes `gzip` and `deflate`. A listener's deliveries and a request's reply have had this done.
+    ///
+    /// # Errors
+    /// If the body is corrupt, or decompresses to more than 64 MiB.
+    pub fn decompressed(self) -> Result<Self, Error> {
+        Ok(self.inflated(DEFAULT_INFLATE_LIMIT)?.unwrap_or(self))
+    }
+
     /// The message without its compression, or `None` if it has none. All layers together may
     /// inflate to `limit` bytes.
     pub(crate) fn inflated(&self, limit: usize) -> Result<Option<Self>, Error> {

@@ -108,6 +108,11 @@ impl Message {
         &self.body
     }
 
+    /// Takes the body, without a copy.
+    pub fn into_body(self) -> Bytes {
+        self.body
+    }
+
     /// Replaces the body and keeps everything else.
     #[must_use]
     pub fn with_body(self, body: impl Into<Bytes>) -> Self {
@@ -129,6 +134,12 @@ impl Message {
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
         self.headers.insert(name, value);
         self
+    }
+
+    /// Where it goes when its send names no destination. For where a received message was sent, see
+    /// [`Delivery::destination`](crate::Delivery::destination).
+    pub fn destination(&self) -> Option<&Destination> {
+        self.destination.as_deref()
     }
 
     /// Sets where the message goes when its send names no destination.

@@ -2,7 +2,7 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -36,7 +36,7 @@ pub(crate) struct Lane {
     link: Arc<Link>,
     requests: bool,
     window: Arc<Semaphore>,
-    commands: OnceLock<mpsc::UnboundedSender<Box<Outgoing>>>,
+    commands: Mutex<Option<mpsc::UnboundedSender<Box<Outgoing>>>>,
     outage: Arc<Mutex<Option<Error>>>,
 }
 
@@ -48,7 +48,7 @@ impl Lane {
             link: Arc::clone(link),
             requests,
             window,
-            commands: OnceLock::new(),
+            commands: Mutex::default(),
             outage: Arc::default(),
         }
     }
@@ -90,8 +90,11 @@ impl Lane {
             };
         }
         if outgoing.permit.is_some() {
-            // If the task has ended, dropping the message answers its caller.
-            let _ = self.commands.get_or_init(|| self.spawn()).send(outgoing);
+            let mut commands = lock(&self.commands);
+            // The task ends with its runtime, which need not be the caller's.
+            commands.take_if(|commands| commands.is_closed());
+            // If the link is closed, dropping the message answers its caller.
+            let _ = commands.get_or_insert_with(|| self.spawn()).send(outgoing);
         } else {
             outgoing.give_up(self.delay());
         }
@@ -207,7 +210,17 @@ impl LaneTask {
                 _ = self.sweep.tick(), if !self.ledger.is_empty() => {
                     self.expire();
                     let now = Instant::now();
-                    blocked_at = if channel.blocked().is_some() { now } else { blocked_at };
+                    // The broker cannot confirm what it has not been able to read.
+                    if channel.blocked().is_some() || channel.is_backlogged() {
+                        blocked_at = now;
+                    } else if self.ledger.is_held_up(now) {
+                        match self.meanwhile(channel.qos(0)).await? {
+                            Ok(()) => self.ledger.clear(),
+                            // The inbox has the last confirms, and then the cause.
+                            Err(_) if channel.check().is_err() => {}
+                            Err(cause) => return Some(cause),
+                        }
+                    }
                     if self.ledger.is_stuck(now, blocked_at) {
                         return Some(Error::new(ErrorKind::Timeout, "the broker stopped confirming"));
                     }

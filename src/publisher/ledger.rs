@@ -18,6 +18,7 @@ use crate::{
 
 /// A channel that leaves a send unconfirmed this long is replaced.
 const STUCK: Duration = Duration::from_secs(30);
+const HELD_UP: Duration = Duration::from_millis(500);
 /// Up to this size, a body is assumed to be under the broker's limit.
 const SMALL_BODY: usize = 1 << 20;
 const MAX_PROVEN: usize = 4096;
@@ -30,8 +31,10 @@ pub(super) struct Ledger {
     /// Written on this channel and not confirmed, by confirm tag.
     unconfirmed: VecDeque<(u64, Box<Outgoing>)>,
     last_tag: u64,
-    /// Nothing is written until the one unconfirmed message has its confirm.
+    /// The last message that was written could be refused, and nothing follows it until that is known.
     alone: bool,
+    /// The broker has not refused any message up to this tag, though it has yet to confirm some.
+    cleared: u64,
     /// Confirmed requests, by correlation id.
     unanswered: HashMap<Text, Box<Outgoing>>,
     /// The requests in `unconfirmed`, since a reply can overtake the confirm.
@@ -74,7 +77,7 @@ impl Ledger {
             self.waiting.pop_front();
         }
         let alone = self.could_be_refused(self.waiting.front()?);
-        if (alone || self.alone) && !self.unconfirmed.is_empty() {
+        if (alone || self.alone) && self.uncleared().is_some() {
             return None;
         }
         let mut next = self.waiting.pop_front()?;
@@ -86,6 +89,36 @@ impl Ledger {
         }
         self.unconfirmed.push_back((self.last_tag, next));
         self.unconfirmed.back().map(|(_, next)| &**next)
+    }
+
+    /// The latest message that the broker could still refuse.
+    fn uncleared(&self) -> Option<&Outgoing> {
+        self.unconfirmed.back().filter(|(tag, _)| *tag > self.cleared).map(|(_, sent)| &**sent)
+    }
+
+    /// Whether messages have long been waiting for a confirm, just to learn that there was no refusal.
+    /// One queue that is slow to confirm must not hold up the others.
+    pub(super) fn is_held_up(&self, now: Instant) -> bool {
+        let written = self.uncleared().and_then(|sent| sent.written);
+        self.has_waiting() && written.is_some_and(|written| now - written >= HELD_UP)
+    }
+
+    /// The channel has outlived everything that was written on it.
+    pub(super) fn clear(&mut self) {
+        if self.alone
+            && let Some(sent) = self.uncleared()
+        {
+            self.prove(self.fingerprint(sent), sent.message.body.len());
+        }
+        (self.alone, self.cleared) = (false, self.last_tag);
+    }
+
+    fn prove(&mut self, fingerprint: u64, size: usize) {
+        if self.proven.len() == MAX_PROVEN {
+            self.proven.clear();
+        }
+        self.proven.insert(fingerprint);
+        self.proven_size = self.proven_size.max(size);
     }
 
     fn could_be_refused(&self, outgoing: &Outgoing) -> bool {
@@ -132,23 +165,24 @@ impl Ledger {
     }
 
     fn conclude(&mut self, index: usize, accepted: bool) {
-        let Some((_, mut sent)) = self.unconfirmed.remove(index) else { return };
-        if self.alone {
-            if self.proven.len() == MAX_PROVEN {
-                self.proven.clear();
-            }
-            self.proven.insert(self.fingerprint(&sent));
-            self.proven_size = self.proven_size.max(sent.message.body.len());
+        let Some((tag, mut sent)) = self.unconfirmed.remove(index) else { return };
+        if self.alone && tag == self.last_tag {
+            self.prove(self.fingerprint(&sent), sent.message.body.len());
         }
         let request =
             sent.message.correlation_id.as_ref().and_then(|id| self.request_tags.remove_entry(id));
         if sent.returned {
             sent.fail(Error::new(ErrorKind::Unroutable, "no queue takes the message"));
         } else if !accepted {
-            sent.fail(Error::new(
+            let refused = Error::new(
                 ErrorKind::Refused,
                 "the broker refused the message; its queue is full or down",
-            ));
+            );
+            if sent.interrupted {
+                sent.give_up(refused.context("when it was sent again"))
+            } else {
+                sent.fail(refused)
+            }
         } else if let Some((id, _)) = request {
             sent.permit = None;
             self.unanswered.extend(sent.is_awaited().then_some((id, sent)));
@@ -171,7 +205,11 @@ impl Ledger {
     pub(super) fn channel_lost(&mut self, cause: &Error) -> bool {
         let refusal = !matches!(cause.kind(), ErrorKind::Connection | ErrorKind::Timeout);
         // Only a message that had the channel to itself can be blamed.
-        let culprit = if refusal && self.alone { self.unconfirmed.pop_front() } else { None };
+        let culprit = if refusal && self.alone && self.uncleared().is_some() {
+            self.unconfirmed.pop_back()
+        } else {
+            None
+        };
         let blamed = culprit.is_some();
         match (culprit, cause.kind()) {
             (Some((_, mut culprit)), ErrorKind::Unknown) => culprit.give_up(cause.clone()),
@@ -184,11 +222,12 @@ impl Ledger {
         }
         // The reply address has died with the channel.
         let lost = || cause.clone().context("no reply can come");
-        for (_, mut sent) in self.unconfirmed.drain(..).rev() {
+        for (tag, mut sent) in self.unconfirmed.drain(..).rev() {
             if self.requests {
                 sent.give_up(lost());
             } else {
-                sent.suspect |= refusal;
+                sent.suspect |= refusal && tag > self.cleared;
+                sent.interrupted |= !refusal;
                 self.waiting.push_front(sent);
             }
         }
@@ -196,7 +235,7 @@ impl Ledger {
             .drain()
             .for_each(|(_, mut request)| request.fail(lost().with_kind(ErrorKind::Connection)));
         self.request_tags.clear();
-        self.last_tag = 0;
+        (self.last_tag, self.cleared) = (0, 0);
         blamed
     }
 

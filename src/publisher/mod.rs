@@ -16,10 +16,7 @@ pub(crate) use self::{lane::Lane, outlets::Outlets};
 use self::{lane::WINDOW_MESSAGES, outgoing::Answer};
 use crate::{
     Error, ErrorKind,
-    message::{
-        DEFAULT_INFLATE_LIMIT, DIRECT_REPLY_TO, DeliveryMode, Destination, Message, Priority,
-        unique_id,
-    },
+    message::{DIRECT_REPLY_TO, DeliveryMode, Destination, Message, Priority, unique_id},
     telemetry,
 };
 
@@ -183,7 +180,7 @@ impl Publisher {
         let (_, reply) = self.finish(self.submit(&lane, destination, message).await).await?;
         let mut reply = *reply.unwrap_or_default();
         reply.correlation_id = callers_id.or(reply.correlation_id);
-        Ok(reply.inflated(DEFAULT_INFLATE_LIMIT)?.unwrap_or(reply))
+        reply.decompressed()
     }
 
     /// Makes closing the broker wait for this call, or gives the reason to refuse it.

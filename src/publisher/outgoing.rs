@@ -25,6 +25,8 @@ pub(super) struct Outgoing {
     pub(super) written: Option<Instant>,
     /// It was unconfirmed when the broker closed a channel, so it may be the cause.
     pub(super) suspect: bool,
+    /// It was unconfirmed when a connection was lost, so the broker may have it already.
+    pub(super) interrupted: bool,
     pub(super) returned: bool,
     /// Its place in the window, which it keeps until the broker is done with it.
     pub(super) permit: Option<OwnedSemaphorePermit>,
@@ -46,6 +48,7 @@ impl Outgoing {
             deadline,
             written: None,
             suspect: false,
+            interrupted: false,
             returned: false,
             permit: None,
             caller: Some(caller),

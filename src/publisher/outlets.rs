@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -40,12 +43,15 @@ pub(crate) struct Outlets {
 impl Outlets {
     pub(crate) fn new(connector: &Arc<Connector>, events: &Events) -> Self {
         let events = events.clone();
+        // An alarm blocks each connection in turn, and is one event.
+        let blocked = AtomicUsize::new(0);
         let on_blocked: OnBlocked = Arc::new(move |reason| match reason {
-            Some(reason) => {
+            Some(reason) if blocked.fetch_add(1, Relaxed) == 0 => {
                 tracing::warn!(reason, "the broker blocks publishing");
                 events.emit(Event::Blocked { reason: reason.to_owned() });
             }
-            None => events.emit(Event::Unblocked),
+            None if blocked.fetch_sub(1, Relaxed) == 1 => events.emit(Event::Unblocked),
+            _ => {}
         });
         let link = |role| Arc::new(Link::new(connector, role).on_blocked(Arc::clone(&on_blocked)));
         let (user_link, container_link) = (link("publisher"), link("parking-and-replies"));

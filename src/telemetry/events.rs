@@ -5,6 +5,8 @@ use std::time::Duration;
 use futures::Stream;
 use tokio::sync::broadcast::{self, error::RecvError};
 
+use tokio_util::sync::CancellationToken;
+
 use crate::Error;
 
 /// How many events a subscriber can fall behind before it misses some.
@@ -59,7 +61,7 @@ pub enum Event {
         /// The broker's reason.
         reason: String,
     },
-    /// A blocked connection is usable again, or has closed.
+    /// No connection is blocked any more.
     Unblocked,
     /// The broker has confirmed the parked copy of a message.
     #[non_exhaustive]
@@ -89,13 +91,22 @@ impl Events {
         let _ = self.0.send(event);
     }
 
-    pub(crate) fn subscribe(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
-        Box::pin(futures::stream::unfold(self.0.subscribe(), |mut receiver| async {
-            match receiver.recv().await {
-                Ok(event) => Some((event, receiver)),
-                Err(RecvError::Lagged(missed)) => Some((Event::Missed(missed), receiver)),
-                Err(RecvError::Closed) => None,
-            }
+    pub(crate) fn subscribe(
+        &self,
+        end: CancellationToken,
+    ) -> impl Stream<Item = Event> + Send + Unpin + use<> {
+        Box::pin(futures::stream::unfold((self.0.subscribe(), end), |(mut receiver, end)| async {
+            let received = tokio::select! {
+                biased;
+                received = receiver.recv() => received,
+                () = end.cancelled() => return None,
+            };
+            let event = match received {
+                Ok(event) => event,
+                Err(RecvError::Lagged(missed)) => Event::Missed(missed),
+                Err(RecvError::Closed) => return None,
+            };
+            Some((event, (receiver, end)))
         }))
     }
 }

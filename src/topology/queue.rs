@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::Binding;
+use super::{Binding, check_name};
 use crate::message::{
     Destination, HeaderValue, Headers, Priority, TOPIC_EXCHANGE, millis, unique_id,
 };
+use crate::{Error, error::ensure};
 
 const DELIVERY_LIMIT: &str = "x-delivery-limit";
 const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
@@ -161,6 +162,17 @@ impl Queue {
     fn duration(mut self, name: &str, duration: Duration) -> Self {
         self.arguments.remove(name);
         if duration.is_zero() { self } else { self.argument(name, millis(duration)) }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let name = &self.name;
+        check_name("queue name", name)?;
+        ensure!(
+            self.is_declared() || self.arguments.is_empty(),
+            InvalidInput,
+            "a bare name is never declared, so its arguments would do nothing; use Queue::quorum({name:?}) or Queue::classic({name:?})"
+        );
+        Ok(())
     }
 
     /// Whether it is ours to declare.

@@ -75,7 +75,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
         connection: &'c mut DB::Connection,
         key: Option<&RowKey>,
     ) -> sqlx::Result<(Transaction<'c, DB>, ClaimOutcome)> {
-        let mut transaction = connection.begin_with(DB::DIALECT.begin).await?;
+        let mut transaction =
+            connection.begin_with(sqlx::SqlStr::from_static(DB::DIALECT.begin)).await?;
         let Some(key) = key else { return Ok((transaction, ClaimOutcome::Acquired)) };
         let (bytes, numbers) =
             ([&key.bytes[..], record::NO_REPLY], [expiry_millis(self.retention), key.lock]);

@@ -113,7 +113,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
         }
         let mut session = self.session().await?;
         self.limited(async {
-            let mut transaction = session.connection.begin_with(DB::DIALECT.begin).await?;
+            let mut transaction =
+                session.connection.begin_with(sqlx::SqlStr::from_static(DB::DIALECT.begin)).await?;
             if let Some(lock) = DB::DIALECT.lock_set_up {
                 DB::script(&mut transaction, lock).await?;
             }

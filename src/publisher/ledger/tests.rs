@@ -38,7 +38,8 @@ proptest! {
         let message = |index| Message::bytes(vec![index as u8]).with_id("same");
         let mut answers: Vec<_> = (0..fates.len()).map(|i| submit(&mut ledger, message(i), STUCK)).collect();
 
-        while !ledger.is_empty() {
+        let mut ever_cut = false;
+while !ledger.is_empty() {
             let mut written = Vec::new();
             while let Some(sent) = ledger.next_to_write(FRAME_MAX, Instant::now()) {
                 let message = sent.message.clone();
@@ -53,7 +54,9 @@ proptest! {
             // Confirms come in any order, and an ending channel loses some of them.
             random.shuffle(&mut written);
             let cut = random.u8(..8) == 0;
-            let confirms = if cut || closes_at.is_some() { random.usize(..=written.len()) } else { written.len() };
+            ever_cut |= cut;
+if closes_at.is_none() && random.bool() { ledger.clear(); }
+let confirms = if cut || closes_at.is_some() { random.usize(..=written.len()) } else { written.len() };
             for (tag, fate, _) in &written[..confirms] {
                 ledger.confirmed(*tag, false, *fate != Fate::Nack);
             }
@@ -68,9 +71,23 @@ proptest! {
                 Fate::Return => Some(ErrorKind::Unroutable),
                 Fate::Nack | Fate::CloseChannel => Some(ErrorKind::Refused),
             };
-            prop_assert_eq!(failure(answer), expected);
+            let failure = failure(answer);
+            // The first attempt may have been stored.
+            let unknown = ever_cut && *fate == Fate::Nack && failure == Some(ErrorKind::Unknown);
+            prop_assert!(failure == expected || unknown, "{:?} ended as {:?}", fate, failure);
         }
     }
+}
+
+#[test]
+fn a_message_that_is_never_confirmed_holds_up_the_others_only_briefly() {
+    let (mut ledger, now) = (Ledger::new(false), Instant::now());
+    let _answers = [(); 2].map(|()| submit(&mut ledger, Message::default(), STUCK));
+    assert!(ledger.next_to_write(FRAME_MAX, now).is_some());
+    assert!(ledger.next_to_write(FRAME_MAX, now).is_none());
+    assert!(!ledger.is_held_up(now) && ledger.is_held_up(now + HELD_UP));
+    ledger.clear();
+    assert!(ledger.next_to_write(FRAME_MAX, now).is_some());
 }
 
 #[test]
