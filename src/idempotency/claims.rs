@@ -121,10 +121,16 @@ impl Claims {
     }
 
     fn renew_older_than(self: &Arc<Self>, age: Duration) {
-        let due: Vec<_> = (lock(&self.open).leased.values())
+        let mut open = lock(&self.open);
+        if open.leased.is_empty() {
+            // No thread stays behind a container that has stopped.
+            open.renewer = None;
+        }
+        let due: Vec<_> = (open.leased.values())
             .filter(|leased| leased.since.elapsed() >= age)
             .map(|leased| leased.hold.clone())
             .collect();
+        drop(open);
         for Hold { claim, timeout, runtime } in due {
             let claims = Arc::clone(self);
             runtime.spawn(async move {

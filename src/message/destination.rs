@@ -97,7 +97,9 @@ impl Destination {
             _ => {
                 let short = [self.exchange.as_bytes(), b"/", self.routing_key.as_bytes()].concat();
                 // With the exchange `a:` and the key `/b`, the short form would read as a type.
-                let misread = Self::from_address(&short).exchange != self.exchange;
+                let read = Self::from_address(&short);
+                let misread =
+                    (&read.exchange, &read.routing_key) != (&self.exchange, &self.routing_key);
                 let needs_type = misread && !self.exchange_name().contains('/');
                 Text::from_bytes(
                     &[if needs_type { &b"direct://"[..] } else { b"" }, &short].concat(),
@@ -151,7 +153,7 @@ mod tests {
 
     #[test]
     fn an_address_that_looks_like_another_form_reads_back_as_its_destination() {
-        for (exchange, key) in [("ee:", "/key"), (DIRECT_REPLY_TO, "key")] {
+        for (exchange, key) in [("ee:", "/key"), ("ee:", "/ee:/key"), (DIRECT_REPLY_TO, "key")] {
             let destination = Destination::exchange(exchange, key);
             assert_eq!(Destination::from_address(destination.to_address().as_bytes()), destination);
         }
