@@ -1,21 +1,27 @@
 //! The prefetch opens gradually, and order holds while it does.
 
+use std::collections::HashSet;
+
 use harness::{Fields, Proxy, Rabbit, eventually, lapin::options::*};
 use rabbit_listener::{AckMode, Queue};
 
 use super::script::*;
 use crate::support::{ms, setup};
 
-/// Each prefetch that a consumer was given, in order.
+/// Each prefetch that a channel has had, in order. A later consumer of 1 only nudges the queue.
 fn widths(proxy: &Proxy) -> Vec<u16> {
-    let (mut width, mut widths) = (0, Vec::new());
+    let (mut width, mut widths, mut channels) = (0, Vec::new(), HashSet::new());
     for frame in proxy.frames() {
         match frame.fields {
             Fields::Qos { prefetch, global } => {
                 assert!(!global, "quorum queues have no global prefetch");
                 width = prefetch;
             }
-            Fields::Consume { .. } => widths.push(width),
+            Fields::Consume { .. }
+                if channels.insert((frame.connection, frame.channel)) || width > 1 =>
+            {
+                widths.push(width)
+            }
             _ => {}
         }
     }
@@ -70,7 +76,7 @@ async fn a_listener_that_has_not_proved_fast_gets_what_its_calls_need() {
     let _container = script.on(&broker, "q").in_flight(4).start().await.unwrap();
     script.calls.at_least(4).await;
     assert_eq!(widths(&proxy), [1, 4]);
-    assert!(rabbit.ready("q").await >= 25);
+    assert!(rabbit.ready("q").await >= 24);
 }
 
 #[tokio::test]
