@@ -1,4 +1,36 @@
-#![doc = include_str!("../README.md")]
+//! A RabbitMQ listener container for tokio. With default settings no message is lost, no consumer dies
+//! silently, and no call hangs.
+//!
+//! ```no_run
+//! use rabbit_listener::{Broker, Destination, ListenerContainer, Message, Queue, shutdown_signal};
+//!
+//! # async fn example() -> Result<(), rabbit_listener::Error> {
+//! let broker = Broker::connect("amqp://localhost").await?;
+//! let container = ListenerContainer::builder(&broker)
+//!     .queue(Queue::quorum("greetings"))
+//!     .handler(async |name: String| println!("hello, {name}"))
+//!     .start()
+//!     .await?;
+//! broker.publisher().send(Destination::queue("greetings"), Message::text("world")).await?;
+//! container.run_until(shutdown_signal()).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | connect and declare | [`Broker`], [`BrokerSettings`], [`Queue`], [`Exchange`], [`Binding`] |
+//! | consume | [`ListenerContainer`], [`ContainerSettings`], [`ContainerGroup`] |
+//! | write a listener | [`Handler`], [`MessageListener`], [`Router`], [`BatchHandler`], [`Middleware`] |
+//! | deal with failures | [`Failure`], [`RetryPolicy`], [`CircuitBreaker`], [`parked`], [`idempotency`] |
+//! | send | [`Publisher`], [`Message`], [`Destination`] |
+//! | watch and test | [`Health`], [`Event`], [`testing`] |
+//!
+//! The features `redis`, `postgres` and `sqlite` add idempotency stores, `opentelemetry` adds trace
+//! context to messages, `tower` makes a `Service` a listener, and `cli` builds the command line.
+//! `aws-lc-rs` (the default) or `ring` provides the cryptography for `amqps://`. The manual is in the
+//! crate's `docs` folder.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]
 
 // Each module imports only from those above it.
@@ -63,3 +95,28 @@ pub use self::{
     telemetry::Event,
     topology::{Binding, Declaration, Exchange, Overflow, Queue},
 };
+
+/// Compiles the examples in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($(#[$gate:meta])* $name:ident: $path:literal,)*) => {$(
+            $(#[$gate])*
+            #[doc = include_str!($path)]
+            struct $name;
+        )*};
+    }
+    pages! {
+        Readme: "../README.md",
+        Concurrency: "../docs/concurrency.md",
+        Connecting: "../docs/connecting.md",
+        Container: "../docs/container.md",
+        Failures: "../docs/failures.md",
+        #[cfg(all(feature = "redis", feature = "postgres", feature = "sqlite"))]
+        Idempotency: "../docs/idempotency.md",
+        Listeners: "../docs/listeners.md",
+        Observability: "../docs/observability.md",
+        Sending: "../docs/sending.md",
+        Spring: "../docs/spring.md",
+    }
+}

@@ -191,7 +191,7 @@ impl<Stage> ContainerBuilder<Stage> {
         stop_timeout(limit: Duration) = limit;
         finish_buffered(on: bool) = on;
         idle_time(time: Duration) = time;
-        delivery_limit(returns: u32) = returns;
+        assumed_delivery_limit(returns: u32) = returns;
         max_decompressed_size(bytes: usize) = bytes;
     }
 }

@@ -74,7 +74,7 @@ impl Feed {
             core: Arc::clone(core),
             link: Arc::clone(link),
             topology,
-            limits: DeliveryLimits::new(&queue, settings.delivery_limit),
+            limits: DeliveryLimits::new(&queue, settings.assumed_delivery_limit),
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
             trouble: Mutex::default(),

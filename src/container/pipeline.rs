@@ -278,7 +278,7 @@ impl Pipeline {
 
     /// Counts a failure of `item`, and says what to do about it.
     pub(crate) fn decide(&self, item: &mut Item, action: Action, queue: &Queue) -> Decision {
-        let limits = DeliveryLimits::new(queue, self.settings.delivery_limit);
+        let limits = DeliveryLimits::new(queue, self.settings.assumed_delivery_limit);
         let situation = Situation {
             queue,
             requeues_left: limits

@@ -102,7 +102,7 @@ pub struct ContainerSettings {
     /// The delivery limit of quorum queues that were declared elsewhere, since a client cannot read
     /// it. Set it if a policy lowers it from RabbitMQ's 20; a message is parked at half of it.
     #[serde(deserialize_with = "lenient::one")]
-    pub delivery_limit: u32,
+    pub assumed_delivery_limit: u32,
     /// A body that decompresses to more bytes than this is parked, and a worker that holds this
     /// much decompressed waits before it unpacks more. The default is 64 MiB.
     #[serde(deserialize_with = "lenient::size")]
@@ -131,7 +131,7 @@ impl Default for ContainerSettings {
             stop_timeout: Duration::from_secs(25),
             finish_buffered: false,
             idle_time: Duration::from_secs(10),
-            delivery_limit: DeliveryLimits::BROKER_DEFAULT,
+            assumed_delivery_limit: DeliveryLimits::BROKER_DEFAULT,
             max_decompressed_size: DEFAULT_INFLATE_LIMIT,
         }
     }

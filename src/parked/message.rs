@@ -20,8 +20,9 @@ pub struct ParkedMessage {
 }
 
 impl ParkedMessage {
-    /// Gives `None` if the headers say that the message failed in a queue other than `queue`.
-    pub(super) fn read(message: &Message, queue: &str) -> Option<Self> {
+    /// Gives `None` unless the message failed in `queue`. `unmarked` is the answer for one whose headers
+    /// do not say.
+    pub(super) fn read(message: &Message, queue: &str, unmarked: bool) -> Option<Self> {
         let headers = &message.headers;
         let deaths = headers.get(DEATH).and_then(HeaderValue::as_array).unwrap_or_default();
         let death = deaths
@@ -32,7 +33,12 @@ impl ParkedMessage {
         let recorded_here = match headers.get_str(FAILED_QUEUE) {
             Some(failed_queue) => failed_queue == queue,
             // Spring names no queue, and keeps the deaths of earlier ones.
-            None => error.is_some() || headers.get(STACK_TRACE).is_some() || deaths.is_empty(),
+            None if error.is_some() || headers.get(STACK_TRACE).is_some() || deaths.is_empty() => {
+                unmarked
+                    || copy::origin(headers)
+                        .is_some_and(|origin| origin.queue_name() == Some(queue))
+            }
+            None => false,
         };
         if !recorded_here && death.is_none() {
             return None;

@@ -35,6 +35,7 @@ impl Broker {
             broker: self.clone(),
             queue: queue.into(),
             parking_queue: None,
+            unmarked: false,
             ids: None,
             error: None,
             limit: u64::MAX,
@@ -62,6 +63,7 @@ pub struct Parked {
     broker: Broker,
     queue: String,
     parking_queue: Option<String>,
+    unmarked: bool,
     ids: Option<HashSet<String>>,
     error: Option<String>,
     limit: u64,
@@ -81,10 +83,16 @@ pub struct Progress {
 }
 
 impl Parked {
-    /// Looks in `parking_queue` instead of `<queue>.dlq`. Several queues may share it: a message whose
-    /// headers say that it failed in another queue is left alone.
+    /// Looks in `parking_queue` instead of `<queue>.dlq`. Several queues may share it, so only
+    /// the messages whose headers say that they failed in this one are selected.
     pub fn in_queue(self, parking_queue: impl Into<String>) -> Self {
         Self { parking_queue: Some(parking_queue.into()), ..self }
+    }
+
+    /// In [another parking queue](Self::in_queue), also selects the messages that do not say where they
+    /// failed, as those from Spring AMQP do not. Use it only if no other queue parks there.
+    pub fn including_unmarked(self) -> Self {
+        Self { unmarked: true, ..self }
     }
 
     /// Selects only the messages with one of these ids. No ids select nothing.

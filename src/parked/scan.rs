@@ -164,7 +164,8 @@ impl Scan {
             self.progress.scanned += 1;
             self.renewing |= charged;
             entry.renew = self.renewing;
-            entry.selected = ParkedMessage::read(&entry.message, &self.parked.queue)
+            let unmarked = self.parked.unmarked || self.parked.parking_queue.is_none();
+            entry.selected = ParkedMessage::read(&entry.message, &self.parked.queue, unmarked)
                 .filter(|parked| self.parked.limit > 0 && self.parked.selects(parked));
             self.parked.limit -= u64::from(entry.selected.is_some());
         }

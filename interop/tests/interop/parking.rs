@@ -52,7 +52,7 @@ async fn our_replay_returns_what_spring_republished() {
     // The Rust service takes the Spring one's place.
     peers.spring("stop", json!(null)).await;
 
-    let parked = peers.broker.parked("spring").in_queue("spring.errors");
+    let parked = peers.broker.parked("spring").in_queue("spring.errors").including_unmarked();
     assert_eq!(parked.with_error("out of stock").replay().await.unwrap().matched, 1);
 
     let delivery = peers.inbox("spring").await.next().await;

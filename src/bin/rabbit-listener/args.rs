@@ -57,6 +57,9 @@ pub(crate) struct Selection {
     /// The parking queue, if it is not <QUEUE>.dlq
     #[arg(long, value_name = "PARKING_QUEUE")]
     from: Option<String>,
+    /// With --from, also the messages that do not say where they failed, such as Spring AMQP's
+    #[arg(long, requires = "from")]
+    unmarked: bool,
     /// Only the message with this id; can be repeated
     #[arg(long = "id", value_name = "ID")]
     ids: Vec<String>,
@@ -76,6 +79,9 @@ impl Selection {
         let mut parked = broker.parked(&self.queue).at_most(self.limit.unwrap_or(u64::MAX));
         if let Some(parking_queue) = &self.from {
             parked = parked.in_queue(parking_queue);
+        }
+        if self.unmarked {
+            parked = parked.including_unmarked();
         }
         if !self.ids.is_empty() {
             parked = parked.with_ids(&self.ids);

@@ -80,7 +80,8 @@ async fn a_killer_is_parked_alone_under_a_delivery_limit_of_three() {
     let rabbit = Rabbit::shared().await;
     rabbit.declare("orders", json!({ "x-queue-type": "quorum", "x-delivery-limit": 3 })).await;
 
-    let (aborts, parked) = restart_loop(&rabbit, 49, 1, "prefetch = 10\ndelivery_limit = 3").await;
+    let (aborts, parked) =
+        restart_loop(&rabbit, 49, 1, "prefetch = 10\nassumed_delivery_limit = 3").await;
 
     assert_only_the_killer(&parked);
     assert!(aborts <= 3, "{aborts}");
