@@ -2,7 +2,7 @@
 
 use crate::{
     Broker, Destination, ErrorKind, Headers, Message,
-    amqp::{ChannelEvent, check_header_size, split_stream},
+    amqp::{check_header_size, split_stream},
     message::{MAX_NAME, MAX_TTL, wire::Cursor},
     retry::{Progress, copy},
 };
@@ -10,23 +10,15 @@ use crate::{
 /// The frame guard gives the same result however the stream is cut. The first byte sets the cut.
 pub fn frames(input: &[u8]) {
     let Some((&step, stream)) = input.split_first() else { return };
-    let outcome = |step| {
-        let mut split = split_stream(stream, step);
-        let mut tables = Vec::new();
-        for (_, event) in &mut split.events {
-            if let ChannelEvent::Delivered(inbound) | ChannelEvent::Returned(inbound) = event {
-                tables.push(encoded(&std::mem::take(&mut inbound.message.headers)));
-            }
-        }
-        (split, tables)
-    };
-    assert_eq!(outcome(usize::from(step) + 1), outcome(usize::MAX));
+    assert_eq!(split_stream(stream, usize::from(step) + 1), split_stream(stream, usize::MAX));
 }
 
 /// What is read as a table or as a property list is written back.
 pub fn properties(input: &[u8]) {
     if let Some(table) = Headers::decode(input) {
-        let written = &encoded(&table)[4..];
+        let mut with_length = Vec::new();
+        table.encode(&mut with_length).unwrap();
+        let written = &with_length[4..];
         assert_eq!(written.len(), input.len());
         // Two integer types have a second tag, and any byte but zero is true.
         let same = |(read, written): (&u8, &u8)| {
@@ -39,7 +31,7 @@ pub fn properties(input: &[u8]) {
     if message.ttl.unwrap_or_default() <= MAX_TTL {
         // A time to live of zero is written as none.
         let expected = Message { ttl: message.ttl(), ..message.clone() };
-        assert_same(over_the_wire(&message), expected);
+        assert_eq!(over_the_wire(&message), expected);
     }
 }
 
@@ -95,7 +87,7 @@ pub fn copy(input: &[u8]) {
         received.headers.remove(name);
         expected.headers.remove(name);
     }
-    assert_same(received, expected);
+    assert_eq!(received, expected);
 }
 
 /// A reply address names a destination that can be sent to, and that is written back as itself.
@@ -140,18 +132,4 @@ fn message(input: &[u8]) -> Option<Message> {
 
 fn over_the_wire(sent: &Message) -> Message {
     message(&[&sent.encode_properties().unwrap(), sent.body()].concat()).unwrap()
-}
-
-/// Headers are compared as bytes, since one can hold a NaN.
-fn encoded(headers: &Headers) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    headers.encode(&mut bytes).unwrap();
-    bytes
-}
-
-fn assert_same(left: Message, right: Message) {
-    let parts = |message: Message| {
-        (encoded(&message.headers), Message { headers: Headers::new(), ..message })
-    };
-    assert_eq!(parts(left), parts(right));
 }
