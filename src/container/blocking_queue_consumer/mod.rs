@@ -332,7 +332,9 @@ impl BlockingQueueConsumer {
     pub(super) async fn catch_up(&mut self) -> Result<(), Error> {
         self.flush(Instant::now());
         if self.last_burst.is_some_and(|burst| burst.elapsed() < 2 * BURST_TIME) {
-            if self.subscribed && !self.feed.settings().exclusive {
+            // What a second consumer is given can go back ahead of what the first one holds.
+            let would_reorder = self.feed.core.pipeline.is_ordered() && self.acks.unfinished() > 0;
+            if self.subscribed && !self.feed.settings().exclusive && !would_reorder {
                 self.subscribe(1).await?;
             } else {
                 tokio::time::sleep(Duration::from_millis(100)).await;

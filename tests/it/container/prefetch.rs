@@ -166,6 +166,38 @@ async fn an_auto_delete_queue_survives_widening_in_order() {
 }
 
 #[tokio::test]
+async fn order_holds_on_a_quorum_queue_through_stops_with_a_returned_buffer() {
+    let ((rabbit, broker), script) = (setup().await, Script::new());
+    let bodies = numbered("slow", 0..60);
+    fill(&rabbit, &broker, Queue::quorum("q"), &bodies).await;
+    let container = script.on(&broker, "q").prefetch(20).start().await.unwrap();
+    for _ in 0..6 {
+        script.handled.at_least(bodies.len().min(script.handled.len() + 2)).await;
+        assert!(stop_promptly(&container).await.is_clean());
+        until_consumers(&rabbit, "q", 0).await;
+        container.start().await.unwrap();
+    }
+    assert_eq!(script.handled.at_least(60).await, bodies);
+}
+
+#[tokio::test]
+async fn order_holds_on_a_quorum_queue_through_a_stop_right_after_many_acks() {
+    let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
+    let bodies = [numbered("slow", 0..80), numbered("linger", 80..81), numbered("n", 81..200)];
+    fill(&rabbit, &broker, Queue::quorum("q"), bodies.concat()).await;
+    let container = script.on(&broker, "q").prefetch(20).start().await.unwrap();
+    script.calls.at_least(81).await;
+    proxy.clear_frames();
+    stop_promptly(&container).await;
+    // What another consumer took would go back on its own, perhaps ahead of the buffer.
+    assert!(proxy.sent("basic.consume").is_empty());
+
+    until_consumers(&rabbit, "q", 0).await;
+    container.start().await.unwrap();
+    assert_eq!(script.handled.at_least(200).await, bodies.concat());
+}
+
+#[tokio::test]
 async fn twenty_five_restarts_cost_a_quorum_queue_no_message() {
     let ((rabbit, broker), script) = (setup().await, Script::new());
     fill(&rabbit, &broker, Queue::quorum("q"), numbered("linger", 0..100)).await;
