@@ -55,6 +55,11 @@ struct Run<'a> {
 
 pub async fn run(options: Options, folder: &Path) -> Record {
     let cluster = Cluster::start(NODES).await;
+    // RabbitMQ can lose a quorum queue that is declared a moment before all nodes are killed, as
+    // one made at first need could be.
+    for queue in parking_queues() {
+        cluster.declare_quorum(&queue).await;
+    }
     let mut members = Vec::new();
     for name in WORKERS.into_iter().chain([PUBLISHER]) {
         members.push(Member::start(name, &cluster, folder, options).await);
@@ -220,13 +225,15 @@ impl Run<'_> {
         for worker in workers {
             record.incidents.extend(stop(worker).await.err());
         }
-        for queue in QUEUES.map(|queue| format!("{queue}.dlq")) {
-            if cluster.exists(&queue).await {
-                let copies = cluster.drain(&queue).await;
-                record.parked.extend(copies.iter().filter_map(|copy| traffic::number(&copy.data)));
-            }
+        for queue in parking_queues() {
+            let copies = cluster.drain(&queue).await;
+            record.parked.extend(copies.iter().filter_map(|copy| traffic::number(&copy.data)));
         }
     }
+}
+
+fn parking_queues() -> [String; 2] {
+    QUEUES.map(|queue| format!("{queue}.dlq"))
 }
 
 async fn stop(Member { name, child, .. }: &mut Member) -> Result<(), String> {
