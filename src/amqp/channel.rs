@@ -89,6 +89,11 @@ impl Channel {
         self.socket.outbox.is_backlogged()
     }
 
+    /// Resolves when the socket has taken the bytes that are waiting.
+    pub(crate) async fn drained(&self) {
+        self.socket.outbox.drained().await;
+    }
+
     /// Writes frames in one go, unless the channel has ended.
     pub(crate) fn write(&self, frames: impl FnOnce(&mut Frames<'_>)) {
         self.socket.outbox.write(|out| {

@@ -24,6 +24,7 @@ const KEPT_CAPACITY: usize = 4 << 20;
 pub(super) struct Outbox {
     state: Mutex<State>,
     backlog: Notify,
+    drained: Notify,
 }
 
 struct State {
@@ -38,7 +39,7 @@ impl Outbox {
     pub(super) fn new(writer: Writer) -> Self {
         let state =
             State { writer: Some(writer), pending: BytesMut::new(), peak: 0, backlogged: false };
-        Self { state: Mutex::new(state), backlog: Notify::new() }
+        Self { state: Mutex::new(state), backlog: Notify::new(), drained: Notify::new() }
     }
 
     /// `append` runs under the lock, and adds whole frames.
@@ -63,6 +64,13 @@ impl Outbox {
         lock(&self.state).backlogged
     }
 
+    pub(super) async fn drained(&self) {
+        let drained = self.drained.notified();
+        if self.is_backlogged() {
+            drained.await;
+        }
+    }
+
     /// Runs until the socket fails.
     pub(super) async fn drain_backlog(&self) -> io::Error {
         loop {
@@ -70,6 +78,7 @@ impl Outbox {
             if let Err(error) = poll_fn(|cx| lock(&self.state).poll_drain(cx)).await {
                 return error;
             }
+            self.drained.notify_waiters();
         }
     }
 

@@ -53,7 +53,13 @@ impl Link {
 
     pub(crate) async fn connection(&self) -> Result<Arc<Connection>, Error> {
         let closed = || Error::new(ErrorKind::Closed, "the broker handle is closed");
-        self.closed.run_until_cancelled(self.reconnect()).await.unwrap_or_else(|| Err(closed()))
+        if let Some(connection) = self.live() {
+            return Ok(connection);
+        }
+        // Boxed, or every future that might reconnect would be as large as one that does.
+        Box::pin(self.closed.run_until_cancelled(self.reconnect()))
+            .await
+            .unwrap_or_else(|| Err(closed()))
     }
 
     /// Opens a channel whose inbox holds up to `capacity` events.

@@ -104,7 +104,7 @@ impl Runner {
             let copy = copy::fit(copy.clone(), lane.frame_max().await?)?;
             match (lane.send(place.clone(), copy.clone()).await, &queue) {
                 (Err(error), Some(queue)) if error.kind() == ErrorKind::Unroutable => {
-                    feed.declare_once(queue).await?;
+                    Box::pin(feed.declare_once(queue)).await?;
                     lane.send(place.clone(), copy).await
                 }
                 (sent, _) => sent,

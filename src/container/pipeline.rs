@@ -1,9 +1,11 @@
 //! The way from a received message to a decision: unpack, call, judge. It needs no broker, so the
 //! `testing` module runs the same code.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration};
 
+use futures::future::{Either, poll_immediate, select};
 use smallvec::{SmallVec, smallvec};
+use tokio::task::coop::unconstrained;
 use tracing::Instrument;
 
 use super::{ContainerSettings, schedule::Key, settings::Shape};
@@ -231,7 +233,8 @@ impl Pipeline {
                 batcher.call(&batch).await
             }
         };
-        let results = self.limited(&batch, call).instrument(span.clone()).await;
+        // Boxed, so that single calls do not pay for its size.
+        let results = Box::pin(self.limited(&batch, call)).instrument(span.clone()).await;
         let results = results.unwrap_or_else(|failure| failure.for_each_of(count));
         items.iter_mut().zip(results).for_each(|(item, result)| record(item, result));
     }
@@ -243,10 +246,7 @@ impl Pipeline {
         call: impl Future<Output = T>,
     ) -> Result<T, Failure> {
         let ContainerSettings { call_timeout, stop_timeout, .. } = self.settings;
-        let abandoned = async {
-            deliveries[0].source().lost.cancelled().await;
-            tokio::time::sleep(stop_timeout).await;
-        };
+
         let timed_out = || {
             let text = format!("the call timed out after {:?}", call_timeout.unwrap_or_default());
             if deliveries.iter().any(Delivery::is_excused) {
@@ -257,11 +257,25 @@ impl Pipeline {
         };
         // Dropping an aborted call runs user code too, so the catch goes round the whole.
         Failure::catching(async {
-            tokio::select! {
-                biased;
-                result = call => Ok(result),
-                () = sleep_if_some(call_timeout) => Err(timed_out()),
-                () = abandoned => Err(Failure::retry("the call was aborted, because its channel is gone")),
+            let mut call = pin!(call);
+            // A call that does not wait needs no timers.
+            if let Some(result) = poll_immediate(&mut call).await {
+                return Ok(result);
+            }
+            let abandoned = async {
+                deliveries[0].source().lost.cancelled().await;
+                tokio::time::sleep(stop_timeout).await;
+            };
+            let limits = Box::pin(async {
+                tokio::select! {
+                    () = sleep_if_some(call_timeout) => timed_out(),
+                    () = abandoned => Failure::retry("the call was aborted, because its channel is gone"),
+                }
+            });
+            // A busy call can use up the task's budget at every poll, and the limits must still fire.
+match select(call, unconstrained(limits)).await {
+                Either::Left((result, _)) => Ok(result),
+                Either::Right((failure, _)) => Err(failure),
             }
         })
         .await

@@ -12,7 +12,7 @@ use crate::listener::AckMode;
 const USUAL_LIMIT: u16 = 250;
 /// The buffer should hold about this much work, in seconds, and at most about this many bytes.
 const WORK: f64 = 1.0;
-const BYTES: f64 = (32 << 20) as f64;
+const BYTES: f64 = (8 << 20) as f64;
 /// A buffer that is too wide is handed back once its head has waited this long. It is more than the
 /// default retries take.
 const HOARDING: Duration = Duration::from_secs(3);
@@ -138,7 +138,7 @@ mod tests {
         assert_eq!(window(8, None).plan(FRESH), Some(Resize::Widen(8)));
         assert_eq!(window(1, Some(50)).plan(FRESH), Some(Resize::Widen(50)));
         assert_eq!(after(Duration::ZERO, 0), Some(Resize::Widen(250)));
-        assert_eq!(after(Duration::ZERO, 1 << 20), Some(Resize::Widen(32)));
+        assert_eq!(after(Duration::ZERO, 1 << 20), Some(Resize::Widen(8)));
         assert_eq!(after(Duration::from_millis(125), 0), Some(Resize::Widen(8)));
         assert_eq!(after(Duration::from_secs(2), 0), None);
     }

@@ -202,9 +202,9 @@ impl LaneTask {
                 self.ledger.push(outgoing);
             }
             // What is written to a blocked connection could be stored long after its caller gave up.
-            if self.ledger.has_waiting() && channel.blocked().is_none() {
-                while self.write_some(channel) {}
-            }
+            let may_write = self.ledger.has_waiting() && channel.blocked().is_none();
+            // Messages wait here, not as a second copy in the socket's buffer.
+            let more = may_write && (channel.is_backlogged() || self.write_some(channel));
             tokio::select! {
                 biased;
                 _ = self.sweep.tick(), if !self.ledger.is_empty() => {
@@ -230,6 +230,7 @@ impl LaneTask {
                     Err(cause) => return Some(cause),
                 },
                 outgoing = self.commands.recv() => self.ledger.push(outgoing?),
+                () = channel.drained(), if more => {}
             }
         }
     }

@@ -115,10 +115,7 @@ impl AsyncProcessingConsumer {
             if self.retiring.is_cancelled() && self.wind_down(consumer, now).await? {
                 continue;
             }
-            let in_transit = match self.course {
-                Course::Emptying(_) | Course::CaughtUp => consumer.expects_deliveries(now),
-                _ => None,
-            };
+            let in_transit = self.awaits_deliveries(consumer, now);
             if self.course == Course::CaughtUp && self.is_quiet() && in_transit.is_none() {
                 return consumer.close().await;
             }
@@ -131,12 +128,13 @@ impl AsyncProcessingConsumer {
                 self.course = Course::Finishing;
                 continue;
             }
+            let wake_at = [next_call, next_flush, in_transit].into_iter().flatten().min();
             tokio::select! {
                 biased;
                 Some((task, ending)) = self.errands.next() => self.end_errand(Some(consumer), task, ending),
                 called = self.calls.next() => self.end_call(Some(consumer), called).await,
                 () = consumer.wait() => {}
-                () = ring(alarm.as_mut(), next_call.into_iter().chain(next_flush).chain(in_transit).min()) => {}
+                () = ring(alarm.as_mut(), wake_at) => {}
                 () = self.retiring.cancelled(), if self.course == Course::Running => {}
             }
         }
@@ -213,5 +211,6 @@ async fn ring(mut alarm: Pin<&mut Sleep>, at: Option<Instant>) {
     if alarm.deadline() != at {
         alarm.as_mut().reset(at);
     }
-    alarm.await;
+    // A busy call can use up the task's budget at every poll, and acks must still go out.
+    tokio::task::coop::unconstrained(alarm).await;
 }

@@ -28,6 +28,16 @@ pub(super) enum Course {
 }
 
 impl AsyncProcessingConsumer {
+    /// Until when the next step waits for deliveries that may be on their way.
+    pub(super) fn awaits_deliveries(
+        &self,
+        consumer: &BlockingQueueConsumer,
+        now: Instant,
+    ) -> Option<Instant> {
+        matches!(self.course, Course::Emptying(_) | Course::CaughtUp)
+            .then(|| consumer.expects_deliveries(now))?
+    }
+
     /// Takes the next step, if it can, and returns whether it did.
     pub(super) async fn wind_down(
         &mut self,
