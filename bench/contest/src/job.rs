@@ -32,7 +32,7 @@ pub struct Job {
     pub url: String,
     /// The PEM file of the CA that an `amqps://` URL needs.
     pub ca_file: String,
-    /// The Redis or PostgreSQL server of a variant that is named after one.
+    /// The Redis or PostgreSQL server, or the SQLite file, of a variant that is named after one.
     pub store_url: String,
     pub work: Work,
     /// Which of its configurations the contestant uses; only the contestant interprets it.

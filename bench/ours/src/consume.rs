@@ -2,17 +2,18 @@
 
 use std::{hint::black_box, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use contest::{
     Job, Meter, Work,
     payload::{KEY_HEADER, Order},
 };
 use rabbit_listener::{
-    AckHandle, AckMode, Broker, ContainerBuilder, Delivery, Failure, HasListener, Json,
-    ListenerContainer, MessageListener, Next, RetryPolicy, Router, async_trait, blocking,
+    AckHandle, AckMode, ContainerBuilder, Delivery, Failure, HasListener, Json, MessageListener,
+    Next, RetryPolicy, Router, async_trait, blocking,
+    idempotency::{Idempotent, MemoryStore},
 };
 
-const IN_FLIGHT: usize = 32;
+pub const IN_FLIGHT: usize = 32;
 
 struct Empty(&'static Meter);
 
@@ -24,12 +25,12 @@ impl MessageListener for Empty {
     }
 }
 
-fn count(Json(order): Json<Order>) {
+pub fn count(Json(order): Json<Order>) {
     black_box(order);
     contest::meter().tick();
 }
 
-async fn order(order: Json<Order>) {
+pub async fn order(order: Json<Order>) {
     count(order);
 }
 
@@ -45,18 +46,7 @@ fn key(delivery: &Delivery) -> Option<String> {
     delivery.headers().get_str(KEY_HEADER).map(str::to_owned)
 }
 
-pub async fn run(broker: &Broker, job: &'static Job, meter: &'static Meter) -> Result<()> {
-    let builder = job
-        .queue_names()
-        .into_iter()
-        .fold(ListenerContainer::builder(broker), ContainerBuilder::queue);
-    let container = configure(builder, job, meter).await?.start().await?;
-    meter.finished().await;
-    ensure!(container.stop().await.is_clean(), "the stop was not clean");
-    Ok(())
-}
-
-async fn configure(
+pub async fn configure(
     builder: ContainerBuilder,
     job: &'static Job,
     meter: &'static Meter,
@@ -71,7 +61,7 @@ async fn configure(
             )
         }
         (_, "default") => builder.listener(Empty(meter)),
-        (_, "json" | "metrics" | "tracing" | "opentelemetry") => builder.handler(order),
+        (_, "json") => builder.handler(order),
         (_, "router") => builder.handler(
             Router::by_type().route("order.cancelled", order).route("order.placed", order),
         ),
@@ -91,6 +81,9 @@ async fn configure(
         (_, "in-flight") => builder.in_flight(IN_FLIGHT).handler(order),
         (_, "keyed") => builder.in_flight(IN_FLIGHT).order_by(key).handler(order),
         (_, "blocking") => builder.handler(blocking(count)),
+        (_, "idempotent") => {
+            builder.middleware(Idempotent::new("bench", MemoryStore::new())).handler(order)
+        }
         _ => return Err(job.unsupported()),
     })
 }

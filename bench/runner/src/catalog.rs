@@ -9,6 +9,7 @@ use crate::scenario::Scenario;
 use crate::scenario::Server::{Classic, Quorum, Scripted, Tls};
 
 const OURS: Peer = cargo("ours", "ours");
+const OURS_FULL: Peer = cargo("ours-full", "ours-full");
 const LAPIN: Peer = cargo("lapin", "peer-lapin");
 const AMQPRS: Peer = cargo("amqprs", "peer-amqprs");
 const RUSTSTREAM: Peer = cargo("ruststream", "peer-ruststream");
@@ -92,24 +93,29 @@ pub fn comparisons() -> Vec<Scenario> {
 pub fn wide() -> Vec<Scenario> {
     let job = Job::default;
     let json = Job { json: true, properties: true, ..job() };
-    let ours = |scenario: Scenario, variants: &[&'static str], count| {
-        variants.iter().fold(scenario, |scenario, variant| scenario.with(OURS, variant, count))
+    let ours = |scenario: Scenario, peer, variants: &[&'static str], count| {
+        variants.iter().fold(scenario, |scenario, variant| scenario.with(peer, variant, count))
     };
     let shape = |name, title, job, count| {
         Scenario::new(name, title, Scripted, job).with(OURS, "default", count).with(LAPIN, "ack-64th", count)
     };
     let interfaces = [
         "json", "router", "middleware", "batch", "batch-middleware", "manual", "on-receipt", "expedite",
-        "in-flight", "keyed", "blocking", "idempotent", "metrics", "tracing", "opentelemetry",
+        "in-flight", "keyed", "blocking", "idempotent",
     ];
+    let telemetry = ["no-telemetry", "metrics", "tracing", "opentelemetry"];
     let big_sends = Job { work: Work::Send, concurrency: 16, body_size: 1 << 20, ..job() };
     vec![
-        ours(Scenario::new("interfaces", "JSON bodies with properties", Scripted, json.clone()), &interfaces, 150_000)
+        ours(Scenario::new("interfaces", "JSON bodies with properties", Scripted, json.clone()), OURS, &interfaces, 150_000)
             .with(LAPIN, "ack-64th", 100_000),
-        ours(Scenario::new("stores", "Idempotency stores, 32 in flight", Classic, json.clone()), &["in-flight", "memory", "redis"], 20_000)
-            .with(OURS, "postgres", 5_000)
-            .with(OURS, "sqlite",   2_500),
-        ours(Scenario::new("parking", "Parking every message, and replaying", Classic, json), &["park", "replay"], 10_000),
+        ours(Scenario::new("telemetry", "JSON bodies with properties", Scripted, json.clone()), OURS_FULL, &telemetry, 150_000),
+        Scenario::new("stores", "Idempotency stores, 32 in flight", Classic, json.clone())
+            .with(OURS,      "in-flight", 20_000)
+            .with(OURS_FULL, "memory",    20_000)
+            .with(OURS_FULL, "redis",     20_000)
+            .with(OURS_FULL, "postgres",   5_000)
+            .with(OURS_FULL, "sqlite",     2_500),
+        ours(Scenario::new("parking", "Parking every message, and replaying", Classic, json), OURS, &["park", "replay"], 10_000),
         Scenario::new("tls", "An empty listener", Tls, job())
             .with(OURS, "default", 40_000),
         shape("body-16b",   "Bodies of 16 bytes", Job { body_size: 16, ..job() },      250_000),

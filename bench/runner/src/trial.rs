@@ -34,13 +34,16 @@ pub async fn run(process: &mut Process, server: Server, job: Job) -> Result<Samp
 async fn on_broker(process: &mut Process, mut job: Job, queue_type: &str) -> Result<Report> {
     let rabbit = Rabbit::shared().await;
     job.url = rabbit.url();
-    let (_redis, _postgres);
+    let (_redis, _postgres, folder);
     if job.variant == "redis" {
         _redis = Redis::shared().await;
         job.store_url = _redis.url();
     } else if job.variant == "postgres" {
         _postgres = Postgres::shared().await;
         job.store_url = _postgres.url();
+    } else if job.variant == "sqlite" {
+        folder = tempfile::tempdir()?;
+        job.store_url = folder.path().join("inbox.db").display().to_string();
     }
     on_queues(process, &rabbit, job, queue_type).await
 }

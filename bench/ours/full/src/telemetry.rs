@@ -6,7 +6,8 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
-pub fn install(variant: &str) -> Result<()> {
+/// Returns whether the variant is one of these.
+pub fn install(variant: &str) -> Result<bool> {
     match variant {
         "metrics" => drop(PrometheusBuilder::new().install_recorder()?),
         "tracing" => tracing_subscriber::fmt().with_writer(std::io::stderr).finish().try_init()?,
@@ -15,7 +16,8 @@ pub fn install(variant: &str) -> Result<()> {
             let layer = tracing_opentelemetry::layer().with_tracer(tracer);
             tracing_subscriber::registry().with(layer).try_init()?;
         }
-        _ => {}
+        "no-telemetry" => {}
+        _ => return Ok(false),
     }
-    Ok(())
+    Ok(true)
 }

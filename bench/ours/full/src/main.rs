@@ -1,0 +1,13 @@
+//! The variants with telemetry, and those with a database.
+
+mod stores;
+mod telemetry;
+
+fn main() -> anyhow::Result<()> {
+    ours::compete(|builder, job, _| async move {
+        if telemetry::install(&job.variant)? {
+            return Ok(builder.handler(ours::consume::order));
+        }
+        stores::configure(builder.in_flight(ours::consume::IN_FLIGHT), job).await
+    })
+}
