@@ -28,9 +28,11 @@ pub(crate) struct Channel {
 
 /// What the broker sends on a channel: a bounded buffer that the socket's task fills.
 pub(crate) struct Inbox {
-    events: mpsc::Receiver<ChannelEvent>,
+    reads: mpsc::Receiver<Vec<ChannelEvent>>,
+    /// What is left of the latest read.
+    events: std::vec::IntoIter<ChannelEvent>,
     ending: Arc<Ending>,
-    /// lapin cancels a consumer whose handle is dropped. Their deliveries come through `events`.
+    /// lapin cancels a consumer whose handle is dropped. Their deliveries come through `reads`.
     consumers: Vec<lapin::Consumer>,
 }
 
@@ -47,20 +49,28 @@ pub(crate) struct ConsumeOptions<'a> {
 }
 
 impl Inbox {
-    pub(super) fn new(events: mpsc::Receiver<ChannelEvent>, ending: Arc<Ending>) -> Self {
-        Self { events, ending, consumers: Vec::new() }
+    pub(super) fn new(reads: mpsc::Receiver<Vec<ChannelEvent>>, ending: Arc<Ending>) -> Self {
+        Self { reads, events: Default::default(), ending, consumers: Vec::new() }
     }
 
     /// The next event. After the last one of a channel that has ended, the cause.
     pub(crate) async fn next(&mut self) -> Result<ChannelEvent, Error> {
-        match self.events.recv().await {
-            Some(event) => Ok(event),
-            None => Err(self.ending.ended().await),
+        loop {
+            if let Some(event) = self.events.next() {
+                return Ok(event);
+            }
+            match self.reads.recv().await {
+                Some(read) => self.events = read.into_iter(),
+                None => return Err(self.ending.ended().await),
+            }
         }
     }
 
     pub(crate) fn try_next(&mut self) -> Option<ChannelEvent> {
-        self.events.try_recv().ok()
+        if self.events.len() == 0 {
+            self.events = self.reads.try_recv().ok()?.into_iter();
+        }
+        self.events.next()
     }
 }
 

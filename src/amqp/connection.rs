@@ -87,7 +87,7 @@ impl Connection {
         Ok(Self { lapin, socket, call_limit: tuning.call_limit, thread_finished, _release })
     }
 
-    /// Opens a channel whose inbox holds up to `capacity` events.
+    /// Opens a channel whose inbox has room for at least `capacity` events.
     pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
         let opened = call(&self.socket.ending, self.call_limit, self.lapin.create_channel()).await;
         let lapin = opened.inspect_err(|error| {

@@ -60,7 +60,7 @@ impl Ending {
 }
 
 pub(super) struct Route {
-    pub(super) events: mpsc::Sender<ChannelEvent>,
+    pub(super) events: mpsc::Sender<Vec<ChannelEvent>>,
     pub(super) ending: Arc<Ending>,
 }
 
@@ -150,7 +150,12 @@ impl Socket {
             }
             let fed = guard.feed(
                 &buffer,
-                &mut Dispatch { socket: self, routes: lock(&self.routes), forward: &mut forward },
+                &mut Dispatch {
+                    socket: self,
+                    routes: lock(&self.routes),
+                    forward: &mut forward,
+                    run: (0, Vec::new()),
+                },
             );
             match fed {
                 Ok(used) => buffer.advance(used),
@@ -242,20 +247,40 @@ struct Dispatch<'a> {
     socket: &'a Socket,
     routes: MutexGuard<'a, HashMap<u16, Route>>,
     forward: &'a mut Vec<u8>,
+    /// The latest events, which are all for this channel. They are handed over together.
+    run: (u16, Vec<ChannelEvent>),
 }
 
-impl Sink for Dispatch<'_> {
-    fn event(&mut self, channel: u16, event: ChannelEvent) {
-        let Some(route) = self.routes.get(&channel) else { return };
-        if let Err(mpsc::error::TrySendError::Full(_)) = route.events.try_send(event) {
+impl Dispatch<'_> {
+    fn end_run(&mut self) {
+        let (channel, events) = std::mem::take(&mut self.run);
+        let Some(route) = self.routes.get(&channel).filter(|_| !events.is_empty()) else { return };
+        if let Err(mpsc::error::TrySendError::Full(_)) = route.events.try_send(events) {
             self.channel_closed(
                 channel,
                 Error::new(ErrorKind::Connection, "the broker exceeded the prefetch"),
             );
         }
     }
+}
+
+impl Drop for Dispatch<'_> {
+    fn drop(&mut self) {
+        self.end_run();
+    }
+}
+
+impl Sink for Dispatch<'_> {
+    fn event(&mut self, channel: u16, event: ChannelEvent) {
+        if self.run.0 != channel {
+            self.end_run();
+            self.run.0 = channel;
+        }
+        self.run.1.push(event);
+    }
 
     fn channel_closed(&mut self, channel: u16, cause: Error) {
+        self.end_run();
         if let Some(route) = self.routes.remove(&channel) {
             route.ending.end(cause);
         }

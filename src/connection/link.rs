@@ -62,7 +62,7 @@ impl Link {
             .unwrap_or_else(|| Err(closed()))
     }
 
-    /// Opens a channel whose inbox holds up to `capacity` events.
+    /// Opens a channel whose inbox has room for at least `capacity` events.
     pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
         self.connection().await?.channel(capacity).await
     }

@@ -11,7 +11,7 @@ use tracing::Instrument;
 use super::{ContainerSettings, schedule::Key, settings::Shape};
 use crate::{
     Error,
-    amqp::{Envelope, Inbound},
+    amqp::Inbound,
     listener::{
         AckMode, Action, AwaitAck, BatchListener, Delivery, Failure, Fault, MessageListener,
         Middleware, Source, batch::Batcher, wrap,
@@ -47,8 +47,8 @@ pub(crate) struct Item {
 }
 
 impl Item {
-    fn new(envelope: Envelope, message: Message, source: &Arc<Source>, progress: Progress) -> Self {
-        let delivery = Delivery::new(envelope, message, Arc::clone(source));
+    fn new(inbound: Box<Inbound>, source: &Arc<Source>, progress: Progress) -> Self {
+        let delivery = Delivery::new(inbound, Arc::clone(source));
         Self { delivery, key: None, progress, outcome: Ok(None), compressed: None, fragment: false }
     }
 
@@ -131,23 +131,31 @@ impl Pipeline {
     }
 
     /// Makes an item of a message, without running user code or decoding its body.
-    pub(super) fn receive(
-        Inbound { mut envelope, mut message }: Inbound,
-        source: &Arc<Source>,
-    ) -> Item {
-        let unpacked = copy::unpack(&mut message);
+    pub(super) fn receive(mut inbound: Box<Inbound>, source: &Arc<Source>) -> Item {
+        let Inbound { envelope, message } = &mut *inbound;
+        let unpacked = copy::unpack(message);
         let (progress, origin) = copy::resume(&message.headers, &source.queue).unwrap_or_default();
-        envelope.destination = origin.unwrap_or(envelope.destination);
-        let mut item = Item::new(envelope, message, source, progress);
+        if let Some(origin) = origin {
+            envelope.destination = origin;
+        }
+        let mut item = Item::new(inbound, source, progress);
         item.outcome = unpacked.map(|()| None).map_err(|error| Box::new(Fault::permanent(error)));
         item
     }
 
     /// Decompresses a message, splits it if it is a Spring batch, and finds each item's key.
-    pub(crate) fn unpack(&self, inbound: Inbound, source: &Arc<Source>) -> SmallVec<[Item; 1]> {
+    pub(crate) fn unpack(
+        &self,
+        inbound: Box<Inbound>,
+        source: &Arc<Source>,
+    ) -> SmallVec<[Item; 1]> {
         let mut received = Self::receive(inbound, source);
         let part = |message| {
-            Item::new(received.delivery.envelope().clone(), message, source, received.progress)
+            Item::new(
+                Box::new(Inbound { envelope: received.delivery.envelope().clone(), message }),
+                source,
+                received.progress,
+            )
         };
         let parts = || {
             let inflated = received.delivery.inflated(self.settings.max_decompressed_size)?;
@@ -215,7 +223,7 @@ impl Pipeline {
         };
         let Some(batcher) = &self.batcher else {
             let first = &*first;
-            let call = async { self.chain.on_message(first).await };
+            let call = async { (*self.chain).on_message(first).await };
             let result = self
                 .limited(std::slice::from_ref(first), call)
                 .instrument(span.clone())

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Failure, batch::Seat};
 use crate::{
-    amqp::Envelope,
+    amqp::{Envelope, Inbound},
     message::{DELIVERY_COUNT, Destination, Message},
     util::lock,
 };
@@ -50,23 +50,19 @@ pub struct Delivery {
 }
 
 struct Inner {
-    message: Message,
-    envelope: Envelope,
+    inbound: Box<Inbound>,
     source: Arc<Source>,
     call: Mutex<Call>,
 }
 
 impl Delivery {
-    pub(crate) fn new(envelope: Envelope, message: Message, source: Arc<Source>) -> Self {
-        Self {
-            inner: Arc::new(Inner { message, envelope, source, call: Mutex::default() }),
-            replaced: None,
-        }
+    pub(crate) fn new(inbound: Box<Inbound>, source: Arc<Source>) -> Self {
+        Self { inner: Arc::new(Inner { inbound, source, call: Mutex::default() }), replaced: None }
     }
 
     /// The message. A compressed body has been decompressed.
     pub fn message(&self) -> &Message {
-        self.replaced.as_deref().unwrap_or(&self.inner.message)
+        self.replaced.as_deref().unwrap_or(&self.inner.inbound.message)
     }
 
     /// This delivery with another message in it, for middleware that decrypts or upgrades bodies. If
@@ -83,7 +79,7 @@ impl Delivery {
 
     /// Where its sender sent it, also after a delayed retry or a replay.
     pub fn destination(&self) -> &Destination {
-        &self.inner.envelope.destination
+        &self.inner.inbound.envelope.destination
     }
 
     /// The routing key that its sender gave it.
@@ -93,12 +89,12 @@ impl Delivery {
 
     /// Whether the broker has delivered it before, to any consumer. No listener need have seen it.
     pub fn redelivered(&self) -> bool {
-        self.inner.envelope.redelivered
+        self.inner.inbound.envelope.redelivered
     }
 
     /// How often a quorum queue has had it returned. A classic queue does not count, so there it is 0.
     pub fn delivery_count(&self) -> u32 {
-        delivery_count(&self.inner.envelope, &self.inner.message)
+        delivery_count(&self.inner.inbound.envelope, &self.inner.inbound.message)
     }
 
     /// Which attempt this is, from 1. Delayed retries carry the count on; a redelivery starts again
@@ -169,7 +165,7 @@ impl Delivery {
     }
 
     pub(crate) fn envelope(&self) -> &Envelope {
-        &self.inner.envelope
+        &self.inner.inbound.envelope
     }
 
     pub(crate) fn source(&self) -> &Arc<Source> {

@@ -42,7 +42,7 @@ pub struct Next(Arc<dyn MessageListener>);
 impl Next {
     /// Passes the delivery on. A panic further in comes back as a failure.
     pub async fn run(&self, delivery: &Delivery) -> Result<(), Failure> {
-        Failure::catching(async { self.0.on_message(delivery).await }).await
+        Failure::catching(async { (*self.0).on_message(delivery).await }).await
     }
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use contest::{Job, Meter, payload};
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
-use rabbit_listener::{Broker, Bytes, Destination, ListenerContainer, Message};
+use rabbit_listener::{Broker, Bytes, DeliveryMode, Destination, ListenerContainer, Message};
 
 pub async fn send(broker: &Broker, job: &Job, meter: &Meter) -> Result<()> {
     let publisher = &broker.publisher().with_destination(Destination::queue(&job.queue));
@@ -32,6 +32,9 @@ pub async fn request(broker: &Broker, job: &'static Job, meter: &'static Meter) 
         ListenerContainer::builder(broker).queue(&job.queue).handler(async |body: Bytes| body);
     let _echo = echo.start().await?;
     let publisher = broker.publisher().with_destination(Destination::queue(&job.queue));
+    let transient = job.variant == "transient";
+    let publisher =
+        if transient { publisher.with_delivery_mode(DeliveryMode::Transient) } else { publisher };
     let callers = (0..job.concurrency).map(|caller| {
         let publisher = publisher.clone();
         tokio::spawn(async move {

@@ -33,6 +33,7 @@ pub fn comparisons() -> Vec<Scenario> {
     let drain = |name, server, fast, slow| {
         Scenario::new(name, "An empty listener", server, job())
             .with(OURS,       "default",    fast)
+            .with(OURS,       "prefetch-1000", fast)
             .with(LAPIN,      "ack-64th",   fast)
             .with(LAPIN,      "ack-each",   slow)
             .with(AMQPRS,     "ack-64th",   fast)
@@ -63,7 +64,8 @@ pub fn comparisons() -> Vec<Scenario> {
         send("send",              Classic,   30_000),
         send("send-client-bound", Scripted, 100_000),
         Scenario::new("request", "Request and reply, 64 callers", Classic, request)
-            .with(OURS,   "default", 15_000)
+            .with(OURS,   "default",   15_000)
+            .with(OURS,   "transient", 15_000)
             .with(SPRING, "default", 7_500),
         Scenario::new("keyed", "A 10 ms listener, 256 in flight, ordered over 1,000 keys", Classic, keyed)
             .with(OURS, "default", 40_000),

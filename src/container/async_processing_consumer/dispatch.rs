@@ -74,7 +74,7 @@ impl AsyncProcessingConsumer {
         consumer: &mut BlockingQueueConsumer,
         Received { inbound, receipt, arrived }: Received,
     ) {
-        let items = self.feed.core.pipeline.unpack(*inbound, &consumer.source);
+        let items = self.feed.core.pipeline.unpack(inbound, &consumer.source);
         if items.len() > 1 {
             consumer.split(receipt, items.len());
         }

@@ -131,7 +131,7 @@ impl AsyncProcessingConsumer {
             let wake_at = [next_call, next_flush, in_transit].into_iter().flatten().min();
             tokio::select! {
                 biased;
-                Some((task, ending)) = self.errands.next() => self.end_errand(Some(consumer), task, ending),
+                Some((task, ending)) = self.errands.next(), if !self.errands.is_empty() => self.end_errand(Some(consumer), task, ending),
                 called = self.calls.next() => self.end_call(Some(consumer), called).await,
                 () = consumer.wait() => {}
                 () = ring(alarm.as_mut(), wake_at) => {}

@@ -88,7 +88,7 @@ impl AsyncProcessingConsumer {
     }
 
     fn park_uncalled(&mut self, consumer: &mut BlockingQueueConsumer, received: Received) {
-        let item = Pipeline::receive(*received.inbound, &consumer.source);
+        let item = Pipeline::receive(received.inbound, &consumer.source);
         let returns = item.delivery.delivery_count();
         let text = format!(
             "it was delivered {returns} times and never settled; it may be crashing its consumer"
