@@ -77,7 +77,7 @@ impl Runner {
     /// told to send it. Then the fault is not the request's, and it waits for a repair.
     async fn reply(&self, destination: Destination, reply: Message) -> Option<Result<(), Fault>> {
         let feed = &self.status.feed;
-        let lane = &feed.core.broker.0.outlets.replies;
+        let lane = &feed.replies;
         let configured = feed.settings().reply_to.as_ref() == Some(&destination);
         let attempt = || async {
             match lane.send(destination.clone(), reply.clone()).await {
@@ -99,7 +99,7 @@ impl Runner {
         queue: Option<Queue>,
     ) -> Option<()> {
         let feed = &self.status.feed;
-        let lane = &feed.core.broker.0.outlets.copies;
+        let lane = &feed.copies;
         let attempt = || async {
             let copy = copy::fit(copy.clone(), lane.frame_max().await?)?;
             match (lane.send(place.clone(), copy.clone()).await, &queue) {

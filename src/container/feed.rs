@@ -15,6 +15,7 @@ use crate::{
     broker::Broker,
     connection::Link,
     listener::Delivery,
+    publisher::Lane,
     retry::{Breaker, DeliveryLimits, queues},
     telemetry::{Event, QueueMeters, Throttle},
     topology::{Declaration, Queue},
@@ -47,6 +48,9 @@ pub(super) struct Feed {
     pub(super) queue: Queue,
     topology: Vec<Declaration>,
     pub(super) limits: DeliveryLimits,
+    pub(super) copies: Lane,
+    /// Apart from copies, because the sender of a request chooses where its reply goes.
+    pub(super) replies: Lane,
     /// The container is stopping, or the queue is being removed.
     pub(super) stopping: CancellationToken,
     pub(super) meters: QueueMeters,
@@ -75,6 +79,8 @@ impl Feed {
             link: Arc::clone(link),
             topology,
             limits: DeliveryLimits::new(&queue, settings.assumed_delivery_limit),
+            copies: core.broker.0.outlets.container_lane(),
+            replies: core.broker.0.outlets.container_lane(),
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
             trouble: Mutex::default(),

@@ -11,6 +11,7 @@ use crate::{
     error::ensure,
     listener::delivery_count,
     message::{DELIVERY_COUNT, Destination, Message, unique_id},
+    publisher::Lane,
     retry::{copy, queues::parking_queue_name},
 };
 
@@ -30,6 +31,7 @@ pub(super) struct Scan {
     parked: Parked,
     parking_queue: String,
     job: Job,
+    lane: Lane,
     id: String,
     stop: CancellationToken,
     progress: Progress,
@@ -62,7 +64,8 @@ impl Scan {
         let parking_queue =
             parked.parking_queue.clone().unwrap_or_else(|| parking_queue_name(&parked.queue));
         let (id, progress) = (unique_id(), Progress::default());
-        let scan = Self { parked, parking_queue, job, id, stop, progress, renewing: false };
+        let lane = parked.broker.0.outlets.container_lane();
+        let scan = Self { parked, lane, parking_queue, job, id, stop, progress, renewing: false };
         match tasks.spawn(scan.finish()).await.map_err(|error| error.try_into_panic()) {
             Ok(outcome) => outcome,
             Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -211,7 +214,7 @@ impl Scan {
         if copies.iter().all(Option::is_none) {
             return Ok(());
         }
-        let frame_max = self.parked.broker.0.outlets.copies.frame_max().await?;
+        let frame_max = self.lane.frame_max().await?;
         let send = async |copy: Message| {
             self.send(queue, copy::fit(copy.with_header(SCAN, &self.id), frame_max)?).await
         };
@@ -227,7 +230,7 @@ impl Scan {
 
     async fn send(&self, queue: &str, message: Message) -> Result<(), Error> {
         let broker = &self.parked.broker;
-        let lane = &broker.0.outlets.copies;
+        let lane = &self.lane;
         timeout(broker.settings().timeout, lane.send(Destination::queue(queue), message))
             .await
             .unwrap_or_else(|_| Err(lane.delay()))

@@ -31,9 +31,7 @@ pub(crate) struct Outlets {
     pub(super) sends: Lane,
     /// By exchange: a refused request closes its channel, and that channel's replies are lost.
     requests: Mutex<HashMap<Text, Arc<Lane>>>,
-    pub(crate) copies: Lane,
-    /// Apart from copies, because the sender of a request chooses where its reply goes.
-    pub(crate) replies: Lane,
+
     /// The user's calls that have begun.
     pub(super) calls: TaskTracker,
     pub(super) timeout: Duration,
@@ -58,14 +56,19 @@ impl Outlets {
         Self {
             sends: Lane::new(&user_link, false),
             requests: Mutex::default(),
-            copies: Lane::new(&container_link, false),
-            replies: Lane::new(&container_link, false),
+
             user_link,
             container_link,
             calls: TaskTracker::new(),
             timeout: connector.settings.timeout,
             meters: OnceLock::new(),
         }
+    }
+
+    /// A lane for copies or replies. Each queue has its own, so that a destination that refuses or does
+    /// not confirm holds up no other queue.
+    pub(crate) fn container_lane(&self) -> Lane {
+        Lane::new(&self.container_link, false)
     }
 
     pub(super) fn request_lane(&self, exchange: &Text) -> Arc<Lane> {

@@ -9,6 +9,7 @@ mod idempotency;
 mod listeners;
 mod messages;
 mod publisher;
+mod sendable;
 mod spring;
 mod telemetry;
 mod topology;

@@ -167,3 +167,30 @@ async fn a_cut_between_the_confirm_and_the_ack_adds_one_copy_with_the_same_id() 
     let ids: Vec<_> = copies.iter().map(|copy| copy.properties.message_id().clone()).collect();
     assert_eq!(ids, [Some("order-1".into()), Some("order-1".into())]);
 }
+
+#[tokio::test]
+async fn a_parking_queue_that_never_confirms_holds_up_no_other_queue() {
+    let ((rabbit, broker), script) = (setup().await, Script::new());
+    rabbit.declare_quorum("dead.dlq").await;
+    let suspend = format!(
+        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{}">>, queue, <<"dead.dlq">>)),
+        {{Name, _}} = amqqueue:get_pid(Q), ok = sys:suspend(Name)"#,
+        rabbit.vhost()
+    );
+    rabbit.node().eval(&suspend).await;
+    let container = script
+        .on(&broker, Queue::classic("dead"))
+        .queue(Queue::classic("q"))
+        .start()
+        .await
+        .unwrap();
+    rabbit.publish_many("dead", numbered("permanent", 0..100)).await;
+    until_trouble(&container, "cannot park").await;
+
+    rabbit.publish_many("q", numbered("permanent", 0..600)).await;
+    until_ready(&rabbit, "q.dlq", 600).await;
+    assert_eq!(container.health().queues[1].state, QueueState::Consuming);
+
+    rabbit.node().eval(&suspend.replace("suspend", "resume")).await;
+    until_state(&container, QueueState::Consuming).await;
+}

@@ -1,7 +1,7 @@
 //! What a start declares, when it resolves, and how it fails.
 
 use harness::{Permissions, Rabbit, eventually, refused_url, throughout, within};
-use rabbit_listener::{Broker, Error, ErrorKind, ListenerContainer, Queue};
+use rabbit_listener::{Broker, Error, ErrorKind, ListenerContainer, Queue, testing};
 use tokio::task::JoinHandle;
 
 use super::script::*;
@@ -187,4 +187,18 @@ async fn a_stop_ends_a_restart_that_waits() {
     };
     let (restart, ()) = within(PROMPT, async { tokio::join!(container.start(), stop) }).await;
     assert_eq!(restart.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn settings_that_would_be_ignored_are_refused() {
+    for (builder, cause) in [
+        (testing::builder().in_flight(8).settings(Default::default()), "call it first"),
+        (testing::builder().batch(10, ms(10)), "batch listener"),
+        (testing::builder().queue(Queue::from("q").max_length(5)), "never declared"),
+    ] {
+        assert_mentions(
+            testing::TestContainer::new(builder.listener(Script::new())).unwrap_err(),
+            cause,
+        );
+    }
 }

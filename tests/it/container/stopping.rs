@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use harness::{Proxy, eventually, throughout, within};
-use rabbit_listener::{Delivery, ErrorKind, Failure, Queue, QueueState, RetryPolicy, State};
+use rabbit_listener::{
+    Binding, Delivery, ErrorKind, Failure, Queue, QueueState, RetryPolicy, State,
+};
 
 use super::script::*;
 use crate::support::{Seen, builder, ms, setup, until_state};
@@ -208,4 +210,44 @@ async fn closing_the_broker_stops_the_container_and_fails_run_until() {
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Closed);
     assert_eq!(left(&rabbit, "q").await, 0);
     assert_eq!(container.start().await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[tokio::test]
+async fn a_pause_aborts_a_call_that_never_ends_so_that_a_resume_can_go_on() {
+    let ((rabbit, broker), script) = (setup().await, Script::new());
+    fill(&rabbit, &broker, Queue::classic("q"), ["hold"]).await;
+    let container =
+        script.on(&broker, "q").in_flight(4).stop_timeout(ms(200)).start().await.unwrap();
+    script.calls.at_least(1).await;
+
+    within(PROMPT, container.pause()).await;
+    assert_eq!(left(&rabbit, "q").await, 1);
+    within(PROMPT, container.resume()).await;
+    script.expect_flow(&rabbit, "q").await;
+}
+
+#[tokio::test]
+async fn a_stop_during_an_outage_abandons_nothing_that_had_finished() {
+    let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
+    fill(&rabbit, &broker, Queue::classic("q"), ["linger"]).await;
+    let container = script.start(&broker, "q").await;
+    script.calls.at_least(1).await;
+    proxy.refuse_new();
+    proxy.cut();
+    script.until_handled("linger").await;
+
+    until_state(&container, QueueState::Recovering).await;
+    assert_eq!(counts(stop_promptly(&container).await), (0, 0, 0));
+}
+
+#[tokio::test]
+async fn a_temporary_queue_that_is_removed_is_deleted() {
+    let ((rabbit, broker), queue) = (setup().await, Queue::temporary());
+    let binding = Binding::queue(queue.name(), "amq.fanout");
+    let container =
+        Script::new().on(&broker, queue.clone()).declare(binding).start().await.unwrap();
+
+    container.remove_queue(queue.name()).await.unwrap();
+    assert!(!rabbit.exists(queue.name()).await);
+    container.add_queue(Queue::classic("q")).await.unwrap();
 }

@@ -199,3 +199,23 @@ async fn a_scan_fails_in_time_when_the_broker_stops_confirming() {
     assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
     until_ready(&rabbit, "orders.dlq", 3).await;
 }
+
+#[tokio::test]
+async fn a_message_that_names_no_queue_is_taken_from_a_shared_one_only_on_request() {
+    let (rabbit, broker) = setup().await;
+    rabbit.declare_classic("errors").await;
+    for (body, exchange) in [("direct", ""), ("routed", "shop")] {
+        let headers = json!({ "x-exception-message": "no", "x-original-exchange": exchange, "x-original-routingKey": "orders" });
+        rabbit
+            .publish_with(
+                "",
+                "errors",
+                body,
+                BasicProperties::default().with_headers(table(headers)),
+            )
+            .await;
+    }
+    let parked = broker.parked("orders").in_queue("errors");
+    assert_eq!(bodies(&parked).await, ["direct"]);
+    assert_eq!(bodies(&parked.including_unmarked()).await, ["direct", "routed"]);
+}

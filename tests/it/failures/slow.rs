@@ -169,3 +169,17 @@ async fn a_call_that_trips_the_consumer_timeout_does_not_end_the_container() {
     handled.sort();
     assert_eq!(handled[..2], ["hang", "tea"]);
 }
+
+#[tokio::test]
+async fn a_call_that_is_always_ready_to_go_on_still_meets_its_time_limit() {
+    let (rabbit, broker) = setup().await;
+    let spin = async || -> () {
+        loop {
+            tokio::task::coop::consume_budget().await;
+        }
+    };
+    let builder = builder(&broker).queue(Queue::classic("orders")).call_timeout(ms(50));
+    let _container = builder.retry(RetryPolicy::no_retries()).handler(spin).start().await.unwrap();
+    rabbit.publish("orders", "spin").await;
+    until_ready(&rabbit, "orders.dlq", 1).await;
+}

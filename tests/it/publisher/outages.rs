@@ -162,3 +162,30 @@ async fn closing_on_a_silent_connection_leaves_no_thread_or_task_behind() {
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
     eventually("all have ended", || async { lapin_threads() + tasks() == 0 }).await;
 }
+
+#[tokio::test]
+async fn a_send_that_is_never_confirmed_does_not_hold_up_the_next() {
+    let scene = Scene::new().await;
+    scene.proxy.drop_confirms(true);
+    // The first send with a user id travels alone, in case the broker refuses it.
+    let _first = scene.spawn_send(Message::text("alone").with_user_id("guest"));
+    scene.until_published(1).await;
+    let _second = scene.spawn_send(Message::text("behind"));
+    within(PATIENCE / 2, scene.until_published(2)).await;
+    assert!(scene.proxy.sent("channel.close").is_empty());
+}
+
+#[tokio::test]
+async fn a_publisher_outlives_the_runtime_of_its_first_send() {
+    let (rabbit, broker) = crate::support::setup().await;
+    rabbit.declare_classic("q").await;
+    let publisher = broker.publisher().with_destination(Destination::queue("q"));
+    let elsewhere = publisher.clone();
+    let first = tokio::task::spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(elsewhere.send(None, Message::text("one")))
+    });
+    first.await.unwrap().unwrap();
+    publisher.send(None, Message::text("two")).await.unwrap();
+    assert_eq!(rabbit.drain_text("q").await, ["one", "two"]);
+}

@@ -22,3 +22,14 @@ async fn a_subscriber_that_does_not_read_holds_nothing_up_and_learns_what_it_mis
     assert!(matches!(first, Some(Event::Missed(100..))), "{first:?}");
     assert!(matches!(unread.next().await, Some(Event::Parked { .. })));
 }
+
+#[tokio::test]
+async fn the_stream_ends_when_the_broker_handle_is_closed() {
+    let (_rabbit, broker) = setup().await;
+    let events = broker.events();
+    let _container =
+        builder(&broker).queue(Queue::classic("q")).handler(async || ()).start().await.unwrap();
+    broker.close().await;
+    let events: Vec<_> = within(PATIENCE, events.collect()).await;
+    assert!(matches!(events[..], [Event::ConsumerStarted { .. }]), "{events:?}");
+}
