@@ -2,7 +2,8 @@
 //! SIGTERM. Its settings come from `service.toml`, or the file in its first argument, and from the
 //! environment.
 //!
-//! Run it with `scripts/servers -- cargo run --example service`, then `curl 127.0.0.1:8080/healthz`.
+//! Run it with `scripts/servers -- cargo run --example service`, then
+//! `curl 127.0.0.1:8080/healthz`.
 
 use std::{env, io::IsTerminal, net::SocketAddr, sync::Arc, time::Duration};
 

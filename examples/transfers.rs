@@ -1,7 +1,8 @@
 //! Sends 100 transfers, a fifth of them twice, and applies each exactly once through the inbox.
 //!
-//! Run it with `scripts/servers rabbitmq postgres -- cargo run --features postgres --example transfers`,
-//! or set `AMQP_URL` and `DATABASE_URL`. Kill it and run it again: the balances come out the same.
+//! Run it with
+//! `scripts/servers rabbitmq postgres -- cargo run --features postgres --example transfers`, or set
+//! `AMQP_URL` and `DATABASE_URL`. Kill it and run it again: the balances come out the same.
 
 use std::env;
 

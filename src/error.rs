@@ -1,6 +1,6 @@
 //! The error type of the crate.
 
-use std::{error::Error as StdError, fmt, sync::Arc};
+use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
 
 pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
 
@@ -65,6 +65,10 @@ impl Error {
     ) -> Self {
         let source = source.into();
         Self { kind, text: format!("{what}: {source}").into(), source: Some(source.into()) }
+    }
+
+    pub(crate) fn unanswered(limit: Duration) -> Self {
+        Self::new(ErrorKind::Timeout, format_args!("the broker did not answer within {limit:?}"))
     }
 
     /// Puts what was being done in front of the text.

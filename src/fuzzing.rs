@@ -98,8 +98,8 @@ pub fn reply_address(input: &[u8]) {
     assert_eq!(Destination::from_address(destination.to_address().as_bytes()), destination);
 }
 
-/// No list of URLs panics, and no error shows a password. Nothing is dialled. The input's first line
-/// goes in the middle of a password, and the rest behind it.
+/// No list of URLs panics, and no error shows a password. Nothing is dialled. The input's first
+/// line goes in the middle of a password, and the rest behind it.
 pub fn url(input: &[u8]) {
     const HEAD: &str = "qzhead";
     const TAIL: &str = "qztail";

@@ -1,5 +1,5 @@
-//! A RabbitMQ listener container for tokio. With default settings no message is lost, no consumer dies
-//! silently, and no call hangs.
+//! A RabbitMQ listener container for tokio. With default settings no message is lost, no consumer
+//! dies silently, and no call hangs.
 //!
 //! ```no_run
 //! use rabbit_listener::{Broker, Destination, ListenerContainer, Message, Queue, shutdown_signal};
@@ -27,8 +27,8 @@
 //!
 //! The features `redis`, `postgres` and `sqlite` add idempotency stores, `opentelemetry` adds trace
 //! context to messages, `tower` makes a `Service` a listener, and `cli` builds the command line.
-//! `aws-lc-rs` (the default) or `ring` provides the cryptography for `amqps://`. The manual is in the
-//! crate's `docs` folder.
+//! `aws-lc-rs` (the default) or `ring` provides the cryptography for `amqps://`. The manual is in
+//! the crate's `docs` folder.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]

@@ -59,7 +59,8 @@ pub enum Fate {
     Requeued,
     /// It would be acked and forgotten.
     Discarded,
-    /// It was still held after ten minutes of [`Failure::unavailable`](crate::Failure::unavailable).
+    /// It was still held after ten minutes of
+    /// [`Failure::unavailable`](crate::Failure::unavailable).
     Waiting,
 }
 
@@ -106,14 +107,15 @@ impl TestContainer {
         Ok(Self { pipeline: blueprint.pipeline, queue, source })
     }
 
-    /// Delivers a message as if a publisher had sent it, to its [destination](Message::with_destination)
-    /// if it has one. For a Spring batch, use [`deliver_all`](Self::deliver_all).
+    /// Delivers a message as if a publisher had sent it, to its
+    /// [destination](Message::with_destination) if it has one. For a Spring batch, use
+    /// [`deliver_all`](Self::deliver_all).
     pub async fn deliver(&self, message: Message) -> Report {
         self.deliver_all([message]).await.swap_remove(0)
     }
 
-    /// Delivers messages in order, in batches if the listener takes batches. There is a report for each
-    /// message, or for each fragment of a Spring batch.
+    /// Delivers messages in order, in batches if the listener takes batches. There is a report for
+    /// each message, or for each fragment of a Spring batch.
     pub async fn deliver_all(&self, messages: impl IntoIterator<Item = Message>) -> Vec<Report> {
         let mut items: Vec<_> =
             messages.into_iter().flat_map(|message| self.unpack(message)).collect();

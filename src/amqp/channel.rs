@@ -191,8 +191,8 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.end();
-        // The first poll queues the frame. lapin's own close on drop would wait for a consumer whose
-        // `basic.consume` we gave up on.
+        // The first poll queues the frame. lapin's own close on drop would wait for a consumer
+        // whose `basic.consume` we gave up on.
         let _ = self.lapin.close(200, "closing".into()).now_or_never();
     }
 }

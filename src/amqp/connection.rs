@@ -166,14 +166,12 @@ pub(super) async fn call<T>(
     call: impl Future<Output = lapin::Result<T>>,
 ) -> Result<T, Error> {
     ending.check()?;
-    tokio::select! {
+    let answer = tokio::select! {
         biased;
-        result = timeout(limit, call) => match result {
-            Ok(result) => result.map_err(|error| ending.check().err().unwrap_or_else(|| fault::from_lapin(&error))),
-            Err(_) => Err(Error::new(ErrorKind::Timeout, format_args!("the broker did not answer within {limit:?}"))),
-        },
-        cause = ending.ended() => Err(cause),
-    }
+        answer = timeout(limit, call) => answer.map_err(|_| Error::unanswered(limit))?,
+        cause = ending.ended() => return Err(cause),
+    };
+    answer.map_err(|error| ending.check().err().unwrap_or_else(|| fault::from_lapin(&error)))
 }
 
 /// lapin takes the login and the tuning as a URI. It never dials the host in it.

@@ -1,4 +1,5 @@
-//! The frame guard: splits what the broker sends into our events and lapin's frames. It does no I/O.
+//! The frame guard: splits what the broker sends into our events and lapin's frames. It does no
+//! I/O.
 
 use super::{fault, frames::*};
 use crate::{
@@ -68,8 +69,8 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    /// Handles the whole frames at the front of `bytes`, and returns their length. An error ends the
-    /// connection.
+    /// Handles the whole frames at the front of `bytes`, and returns their length. An error ends
+    /// the connection.
     pub(super) fn feed(&mut self, bytes: &[u8], sink: &mut impl Sink) -> Result<usize, Error> {
         let mut rest = bytes;
         while let Some(length) = frame_length(rest) {
@@ -142,7 +143,8 @@ impl Guard {
             }
             CHANNEL_CLOSE => {
                 sink.channel_closed(channel, fault::closed_by_broker(input.u16()?, input.short()?));
-                // The broker cuts its text at 255 bytes, even inside a character, so lapin gets none.
+                // The broker cuts its text at 255 bytes, even inside a character, so lapin gets
+                // none.
                 let mut plain = bytes::BytesMut::new();
                 let mut frames = Frames { out: &mut plain, channel, frame_max: 0 };
                 frames.method(CHANNEL_CLOSE, |out| out.extend([0, 200, 0, 0, 0, 0, 0]));
@@ -292,7 +294,10 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn deliveries_come_out_whole_however_the_stream_is_cut(sent in deliveries(), step in 1_usize..200) {
+        fn deliveries_come_out_whole_however_the_stream_is_cut(
+            sent in deliveries(),
+            step in 1_usize..200,
+        ) {
             let split = split_stream(&stream(&sent), step);
             prop_assert_eq!(split.forwarded, QOS_OK.repeat(sent.len()));
             prop_assert_eq!(split.events.len(), sent.len());
@@ -307,7 +312,10 @@ mod tests {
 
         #[test]
         fn a_damaged_stream_gives_the_same_result_however_it_is_cut(
-            sent in deliveries(), at in any::<prop::sample::Index>(), byte in any::<u8>(), step in 1_usize..50,
+            sent in deliveries(),
+            at in any::<prop::sample::Index>(),
+            byte in any::<u8>(),
+            step in 1_usize..50,
         ) {
             let mut bytes = stream(&sent);
             *at.get_mut(&mut bytes) = byte;

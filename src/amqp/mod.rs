@@ -1,10 +1,10 @@
 //! The only place that names lapin.
 //!
 //! lapin runs the conversation: the handshake, channels, declarations, `basic.qos`, `basic.consume`
-//! and heartbeats. It does so through a pipe, because the transport guard owns the socket. The guard
-//! takes deliveries, returns and confirms out of the stream before lapin sees them, and acks and
-//! publishes join the stream behind it. So no message can fail lapin's parser, no message crosses to
-//! lapin's thread, and dropping the socket ends any wait.
+//! and heartbeats. It does so through a pipe, because the transport guard owns the socket. The
+//! guard takes deliveries, returns and confirms out of the stream before lapin sees them, and acks
+//! and publishes join the stream behind it. So no message can fail lapin's parser, no message
+//! crosses to lapin's thread, and dropping the socket ends any wait.
 
 mod channel;
 mod connection;

@@ -65,14 +65,15 @@ impl Broker {
         Publisher::new(Arc::clone(&self.0.outlets))
     }
 
-    /// The events of this broker and of its containers, until it is closed. A subscriber that falls behind
-    /// gets [`Event::Missed`], and slows nothing.
+    /// The events of this broker and of its containers, until it is closed. A subscriber that falls
+    /// behind gets [`Event::Missed`], and slows nothing.
     pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
         self.0.events.subscribe(self.0.admin.closed())
     }
 
-    /// Stops the containers gracefully, waits up to the [`timeout`](BrokerSettings::timeout) for the
-    /// sends that have begun, and closes every connection. It closes the clones of this handle too.
+    /// Stops the containers gracefully, waits up to the [`timeout`](BrokerSettings::timeout) for
+    /// the sends that have begun, and closes every connection. It closes the clones of this handle
+    /// too.
     pub async fn close(&self) {
         let shared = &self.0;
         shared.closing.cancel();

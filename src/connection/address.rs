@@ -189,13 +189,16 @@ mod tests {
 
         #[test]
         fn any_encoded_password_arrives_whole(password in "\\PC{1,12}") {
-            let url = format!("amqp://user:{}@host", utf8_percent_encode(&password, NON_ALPHANUMERIC));
+            let url =
+                format!("amqp://user:{}@host", utf8_percent_encode(&password, NON_ALPHANUMERIC));
             let address = url.parse::<Address>().unwrap();
             prop_assert_eq!(address.credentials.password.expose(), password);
         }
 
         #[test]
-        fn an_unencoded_password_is_neither_shown_nor_taken_for_the_host(middle in "[@/#%?:a1 ]{0,5}") {
+        fn an_unencoded_password_is_neither_shown_nor_taken_for_the_host(
+            middle in "[@/#%?:a1 ]{0,5}",
+        ) {
             let parsed = format!("amqp://user:s3cr{middle}3t@host/").parse::<Address>();
             let shown = format!("{parsed:?}");
             prop_assert!(!shown.contains("s3cr") && !shown.contains("3t"), "{}", shown);

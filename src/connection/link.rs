@@ -74,12 +74,7 @@ impl Link {
     ) -> Result<T, Error> {
         let limit = self.connector.settings.timeout;
         let whole = async { job(&self.channel(1).await?.0).await };
-        tokio::time::timeout(limit, whole).await.unwrap_or_else(|_| {
-            Err(Error::new(
-                ErrorKind::Timeout,
-                format_args!("the broker did not answer within {limit:?}"),
-            ))
-        })
+        tokio::time::timeout(limit, whole).await.map_err(|_| Error::unanswered(limit))?
     }
 
     pub(crate) fn blocked(&self) -> Option<String> {

@@ -32,8 +32,8 @@ use crate::{
 pub struct BrokerSettings {
     /// The brokers to try. The default is `amqp://localhost`.
     ///
-    /// A URL's query can set `heartbeat` (seconds), `connection_timeout` (milliseconds), `frame_max`,
-    /// `channel_max` and `auth_mechanism`, and wins over the settings below.
+    /// A URL's query can set `heartbeat` (seconds), `connection_timeout` (milliseconds),
+    /// `frame_max`, `channel_max` and `auth_mechanism`, and wins over the settings below.
     #[serde(alias = "url", deserialize_with = "urls")]
     pub urls: Vec<Secret>,
     /// Whether each connection starts at a random URL, which spreads load over a cluster. On by

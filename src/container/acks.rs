@@ -124,29 +124,43 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn the_broker_sees_each_delivery_settled_once_as_it_finished(parts in vec(1..3_usize, 1..50), seed: u64) {
-            let (mut acks, mut random, now) = (Acks::default(), fastrand::Rng::with_seed(seed), Instant::now());
+        fn the_broker_sees_each_delivery_settled_once_as_it_finished(
+            parts in vec(1..3_usize, 1..50),
+            seed: u64,
+        ) {
+            let (mut acks, mut random, now) =
+                (Acks::default(), fastrand::Rng::with_seed(seed), Instant::now());
             // What the broker holds, and how each has finished if it has.
             let mut unacked = BTreeMap::new();
             let (mut arrivals, mut running) = ((1_u64..).zip(parts).peekable(), Vec::new());
             while arrivals.peek().is_some() || !unacked.is_empty() {
                 match random.u8(..3) {
-                    0 => if let Some((tag, parts)) = arrivals.next() {
-                        acks.open(tag, now);
-                        acks.split(tag, parts);
-                        running.extend([tag].repeat(parts));
-                        unacked.insert(tag, None);
-                    },
+                    0 => {
+                        if let Some((tag, parts)) = arrivals.next() {
+                            acks.open(tag, now);
+                            acks.split(tag, parts);
+                            running.extend([tag].repeat(parts));
+                            unacked.insert(tag, None);
+                        }
+                    }
                     1 if !running.is_empty() => {
                         let tag = running.swap_remove(random.usize(..running.len()));
-                        let how = random.choice([Settlement::Ack, Settlement::Ack, Settlement::Reject, Settlement::Requeue]);
+                        let how = random.choice([
+                            Settlement::Ack,
+                            Settlement::Ack,
+                            Settlement::Reject,
+                            Settlement::Requeue,
+                        ]);
                         prop_assert_eq!(acks.finish(tag, how.unwrap()), !running.contains(&tag));
                         unacked.insert(tag, how.filter(|_| !running.contains(&tag)));
                     }
                     _ => {
                         acks.flush(now, |tag, how, multiple| {
                             assert!(unacked.contains_key(&tag), "{tag} is not outstanding");
-                            let covered = unacked.extract_if(if multiple { 0..=tag } else { tag..=tag }, |_, _| true);
+                            let covered = unacked
+                                .extract_if(if multiple { 0..=tag } else { tag..=tag }, |_, _| {
+                                    true
+                                });
                             covered.for_each(|(_, finished)| assert_eq!(finished, Some(how)));
                         });
                         prop_assert!(unacked.values().all(Option::is_none));

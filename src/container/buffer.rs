@@ -49,14 +49,25 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn each_class_keeps_its_order_and_normal_ones_do_not_starve(classes in vec(any::<bool>(), 0..80)) {
+        fn each_class_keeps_its_order_and_normal_ones_do_not_starve(
+            classes in vec(any::<bool>(), 0..80),
+        ) {
             let mut buffer = Buffer::new();
-            classes.iter().enumerate().for_each(|(number, &expedited)| buffer.push(number, expedited));
+            classes
+                .iter()
+                .enumerate()
+                .for_each(|(number, &expedited)| buffer.push(number, expedited));
             let order: Vec<_> = std::iter::from_fn(|| buffer.pop()).collect();
             prop_assert_eq!(order.len(), classes.len());
-            let of_class = |class| order.iter().filter(|&&number| classes[number] == class).collect::<Vec<_>>();
+            let of_class = |class| {
+                order.iter().filter(|&&number| classes[number] == class).collect::<Vec<_>>()
+            };
             prop_assert!(of_class(true).is_sorted() && of_class(false).is_sorted());
-            let normal_turns = order.iter().enumerate().filter(|(_, number)| !classes[**number]).map(|(turn, _)| turn);
+            let normal_turns = order
+                .iter()
+                .enumerate()
+                .filter(|(_, number)| !classes[**number])
+                .map(|(turn, _)| turn);
             for (nth, turn) in normal_turns.enumerate() {
                 prop_assert_eq!(turn, nth + (4 * (nth + 1)).min(of_class(true).len()));
             }

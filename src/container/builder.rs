@@ -86,8 +86,8 @@ impl ContainerBuilder {
 }
 
 impl<S: Send + Sync + 'static> ContainerBuilder<NeedsListener<S>> {
-    /// Calls an async function, a [`Router`](crate::Router) or a [`blocking`](crate::blocking) function
-    /// for each delivery.
+    /// Calls an async function, a [`Router`](crate::Router) or a [`blocking`](crate::blocking)
+    /// function for each delivery.
     pub fn handler<Args: 'static>(
         self,
         handler: impl Handler<Args, S>,
@@ -121,8 +121,8 @@ macro_rules! setters {
 }
 
 impl<Stage> ContainerBuilder<Stage> {
-    /// Consumes a queue. A [`Queue`] is declared, and again after each reconnect. A bare name is never
-    /// declared.
+    /// Consumes a queue. A [`Queue`] is declared, and again after each reconnect. A bare name is
+    /// never declared.
     pub fn queue(mut self, queue: impl Into<Queue>) -> Self {
         self.parts.queues.push(queue.into());
         self
@@ -142,8 +142,8 @@ impl<Stage> ContainerBuilder<Stage> {
     }
 
     /// Runs deliveries with the same key one at a time and in queue order, through retries and
-    /// reconnects, while up to [`in_flight`](Self::in_flight) other keys go on. A delivery with no key
-    /// waits for none.
+    /// reconnects, while up to [`in_flight`](Self::in_flight) other keys go on. A delivery with no
+    /// key waits for none.
     ///
     /// Waiting deliveries take up prefetch, so a backlog on one key can hold up the others.
     ///
@@ -160,8 +160,8 @@ impl<Stage> ContainerBuilder<Stage> {
         self
     }
 
-    /// Sets [`batch_size`](ContainerSettings::batch_size) and [`batch_wait`](ContainerSettings::batch_wait)
-    /// for a batch listener.
+    /// Sets [`batch_size`](ContainerSettings::batch_size) and
+    /// [`batch_wait`](ContainerSettings::batch_wait) for a batch listener.
     pub fn batch(mut self, size: usize, wait: Duration) -> Self {
         (self.parts.settings.batch_size, self.parts.settings.batch_wait) = (size, wait);
         self
@@ -200,9 +200,9 @@ impl ContainerBuilder<HasListener> {
     /// Starts the container, and resolves once the broker has confirmed every consumer.
     ///
     /// # Errors
-    /// If the settings cannot work together, the broker cannot be reached, or a queue is missing, has
-    /// other arguments or may not be used. Set [`startup_wait`](crate::BrokerSettings::startup_wait) to
-    /// keep trying.
+    /// If the settings cannot work together, the broker cannot be reached, or a queue is missing,
+    /// has other arguments or may not be used. Set
+    /// [`startup_wait`](crate::BrokerSettings::startup_wait) to keep trying.
     pub async fn start(self) -> Result<ListenerContainer, Error> {
         let container = ListenerContainer::new(self.check()?);
         container.start().await?;
@@ -221,7 +221,8 @@ impl ContainerBuilder<HasListener> {
         for (index, queue) in queues.iter().enumerate() {
             settings.check_queue(queue, &queues[..index])?;
         }
-        // The binding of a consumed queue fails while that queue is missing, which must not stall the others.
+        // The binding of a consumed queue fails while that queue is missing, which must not stall
+        // the others.
         topology.retain(|declaration| {
             let Declaration::Binding(binding @ Binding { target: Target::Queue(name), .. }) =
                 declaration

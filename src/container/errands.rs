@@ -73,8 +73,8 @@ impl Runner {
         (task, result)
     }
 
-    /// A reply that the broker refuses fails its request, unless it is going where the container was
-    /// told to send it. Then the fault is not the request's, and it waits for a repair.
+    /// A reply that the broker refuses fails its request, unless it is going where the container
+    /// was told to send it. Then the fault is not the request's, and it waits for a repair.
     async fn reply(&self, destination: Destination, reply: Message) -> Option<Result<(), Fault>> {
         let feed = &self.status.feed;
         let lane = &feed.replies;

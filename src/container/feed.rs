@@ -103,8 +103,8 @@ impl Feed {
         Ok(())
     }
 
-    /// Finds the faults that it can without subscribing. A deploy that fails on one queue, again and
-    /// again, must not charge the messages of another.
+    /// Finds the faults that it can without subscribing. A deploy that fails on one queue, again
+    /// and again, must not charge the messages of another.
     pub(super) async fn prepare(&self) -> Result<(), Error> {
         let (channel, _inbox) = self.link.channel(1).await?;
         self.declare(&channel).await?;
@@ -117,8 +117,8 @@ impl Feed {
         }
     }
 
-    /// Declares a queue that copies turn out to need. Many can find it missing at the same moment, and
-    /// they share one call.
+    /// Declares a queue that copies turn out to need. Many can find it missing at the same moment,
+    /// and they share one call.
     pub(super) async fn declare_once(&self, queue: &Queue) -> Result<(), Error> {
         let asked = Instant::now();
         let mut latest = self.declared.lock().await;
@@ -141,8 +141,8 @@ impl Feed {
         self.core.broker.0.events.emit(event(self.queue.name().to_owned()));
     }
 
-    /// Records why the queue is unhealthy. `continuing` says that it already was. Returns whether this
-    /// is news.
+    /// Records why the queue is unhealthy. `continuing` says that it already was. Returns whether
+    /// this is news.
     pub(super) fn report(&self, error: &str, continuing: bool) -> bool {
         let mut trouble = lock(&self.trouble);
         let earlier = trouble.take().filter(|_| continuing);

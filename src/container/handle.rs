@@ -33,7 +33,8 @@ use crate::{
 /// Runs a listener on one or more queues, with a pool of workers for each, and keeps them running
 /// through any fault. Queues are independent: one that is missing never stalls another.
 ///
-/// The handle is cheap to clone. Dropping the last one begins a graceful stop, which nobody waits for.
+/// The handle is cheap to clone. Dropping the last one begins a graceful stop, which nobody waits
+/// for.
 ///
 /// ```no_run
 /// # use rabbit_listener::*;
@@ -157,8 +158,8 @@ impl ListenerContainer {
         started
     }
 
-    /// Waits until the workers of one queue, or of all, are subscribed. A worker's error ends the wait
-    /// once it is past `patience`.
+    /// Waits until the workers of one queue, or of all, are subscribed. A worker's error ends the
+    /// wait once it is past `patience`.
     async fn until_started(&self, queue: Option<&str>, patience: Instant) -> Result<(), Error> {
         let check = |plan: &mut Plan, patient: bool| {
             let Some(run) = plan.run.as_ref().filter(|run| !run.stopping) else {
@@ -185,8 +186,8 @@ impl ListenerContainer {
         }
     }
 
-    /// Stops gracefully: running calls finish, their acks reach the broker, and the buffered messages
-    /// go back to their queues. Calls that are still running after the
+    /// Stops gracefully: running calls finish, their acks reach the broker, and the buffered
+    /// messages go back to their queues. Calls that are still running after the
     /// [`stop_timeout`](ContainerSettings::stop_timeout) are aborted.
     ///
     /// The stop goes on if this future is dropped. A listener that awaits its own container's stop
@@ -234,8 +235,8 @@ impl ListenerContainer {
     }
 
     /// Stops taking messages until [`resume`](Self::resume), through any reconnect. Running calls
-    /// finish, and buffered messages go back to their queues for other consumers. An auto-delete queue
-    /// is deleted, since it has no consumer.
+    /// finish, and buffered messages go back to their queues for other consumers. An auto-delete
+    /// queue is deleted, since it has no consumer.
     ///
     /// It resolves when that is done. As at a stop, a call that outlasts the
     /// [`stop_timeout`](ContainerSettings::stop_timeout) is aborted.
@@ -254,7 +255,8 @@ impl ListenerContainer {
         let _ = self.until_started(None, Instant::now()).await;
     }
 
-    /// Changes the number of workers for each queue. A worker that has to go finishes its calls first.
+    /// Changes the number of workers for each queue. A worker that has to go finishes its calls
+    /// first.
     ///
     /// # Errors
     /// If the builder would have refused that number.

@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Serialize, Serializer};
 
-/// A container's state at one moment; see [`ListenerContainer::health`](crate::ListenerContainer::health).
+/// A container's state at one moment; see
+/// [`ListenerContainer::health`](crate::ListenerContainer::health).
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Health {
@@ -30,8 +31,8 @@ impl Health {
         self.running && self.queues.iter().all(fine)
     }
 
-    /// Whether the container is still running. It stays live through an outage, which a restart would
-    /// not cure.
+    /// Whether the container is still running. It stays live through an outage, which a restart
+    /// would not cure.
     pub fn is_live(&self) -> bool {
         self.running
     }
@@ -69,8 +70,8 @@ pub enum QueueState {
     StandingBy,
     /// The container has been paused.
     Paused,
-    /// They hold messages that they cannot finish: parking is impossible, the listener's dependency is
-    /// unavailable, or the circuit breaker is open.
+    /// They hold messages that they cannot finish: parking is impossible, the listener's dependency
+    /// is unavailable, or the circuit breaker is open.
     Stalled,
     /// They are not subscribed, and are trying to be.
     Recovering,

@@ -30,7 +30,8 @@ pub(super) enum Endpoint {
     Batch(Arc<dyn BatchListener>),
 }
 
-/// How an attempt ended: perhaps with a reply, or with a fault. Every form of listener ends in this.
+/// How an attempt ended: perhaps with a reply, or with a fault. Every form of listener ends in
+/// this.
 pub(crate) type Outcome = Result<Option<Box<Message>>, Box<Fault>>;
 
 /// One message on its way through the pipeline.
@@ -197,8 +198,8 @@ impl Pipeline {
         items
     }
 
-    /// Makes one attempt at one item, or at a batch, and leaves each one's outcome in it. It returns
-    /// whatever user code does, as long as that yields.
+    /// Makes one attempt at one item, or at a batch, and leaves each one's outcome in it. It
+    /// returns whatever user code does, as long as that yields.
     pub(crate) async fn call<T: AsMut<Item>>(&self, items: &mut [T]) {
         for item in items.iter_mut().map(T::as_mut) {
             item.delivery.begin_attempt(item.progress.attempts.saturating_add(1));
@@ -280,7 +281,8 @@ impl Pipeline {
                     () = abandoned => Failure::retry("the call was aborted, because its channel is gone"),
                 }
             });
-            // A busy call can use up the task's budget at every poll, and the limits must still fire.
+            // A busy call can use up the task's budget at every poll, and the limits must still
+            // fire.
 match select(call, unconstrained(limits)).await {
                 Either::Left((result, _)) => Ok(result),
                 Either::Right((failure, _)) => Err(failure),
@@ -319,7 +321,8 @@ match select(call, unconstrained(limits)).await {
         request: &Delivery,
         mut reply: Message,
     ) -> Result<(Destination, Message), Fault> {
-        // The caller may be gone, and before RabbitMQ 4.2 a mandatory direct reply always comes back.
+        // The caller may be gone, and before RabbitMQ 4.2 a mandatory direct reply always comes
+        // back.
         let asked = request.reply_to().map(Destination::allow_unroutable);
         let destination = asked
             .or_else(|| reply.destination.take().map(|own| *own))

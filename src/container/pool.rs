@@ -51,7 +51,8 @@ impl Worker {
         }
     }
 
-    /// Calls catch their own panics. One from anywhere else costs the worker its channel and nothing more.
+    /// Calls catch their own panics. One from anywhere else costs the worker its channel and
+    /// nothing more.
     async fn work(status: Arc<Status>, retiring: CancellationToken) {
         let mut backoff = Backoff::default();
         while let Err(panic) = AssertUnwindSafe(

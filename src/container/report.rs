@@ -1,7 +1,8 @@
 //! What a stop did.
 
-/// What became of the deliveries that a container held when it was told to stop. None of them is lost,
-/// except that with [`AckMode::OnReceipt`](crate::AckMode::OnReceipt) an abandoned one is already acked.
+/// What became of the deliveries that a container held when it was told to stop. None of them is
+/// lost, except that with [`AckMode::OnReceipt`](crate::AckMode::OnReceipt) an abandoned one is
+/// already acked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StopReport {
@@ -11,8 +12,8 @@ pub struct StopReport {
     pub returned: u64,
     /// Still in a call at the deadline. The calls were aborted, and the messages will come again.
     pub abandoned: u64,
-    /// A channel did not close in time, so the broker may not have its last acks and may deliver those
-    /// messages again.
+    /// A channel did not close in time, so the broker may not have its last acks and may deliver
+    /// those messages again.
     pub acks_unconfirmed: bool,
 }
 

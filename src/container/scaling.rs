@@ -66,16 +66,27 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn a_steady_load_is_met_quickly_and_then_nothing_flaps(demand in 0..20_usize, min in 1..4_usize, spare in 0..12_usize) {
+        fn a_steady_load_is_met_quickly_and_then_nothing_flaps(
+            demand in 0..20_usize,
+            min in 1..4_usize,
+            spare in 0..12_usize,
+        ) {
             let (range, start) = (min..=min + spare, Instant::now());
             let mut scaler = Scaler::new(start);
             let mut run = |demand: usize, looks: std::ops::Range<u32>| -> Vec<usize> {
-                looks.map(|look| {
-                    let workers = scaler.wanted(&range);
-                    let load = Load { needed: demand.min(workers), backlog: demand > workers };
-                    scaler.observe(load, &range, Duration::from_secs(10), start + Duration::from_millis(250) * look);
-                    scaler.wanted(&range)
-                }).collect()
+                looks
+                    .map(|look| {
+                        let workers = scaler.wanted(&range);
+                        let load = Load { needed: demand.min(workers), backlog: demand > workers };
+                        scaler.observe(
+                            load,
+                            &range,
+                            Duration::from_secs(10),
+                            start + Duration::from_millis(250) * look,
+                        );
+                        scaler.wanted(&range)
+                    })
+                    .collect()
             };
             let enough = demand.clamp(min, min + spare);
             let sizes = run(demand, 0..400);

@@ -42,7 +42,8 @@ pub(super) struct Schedule<T> {
     serial: bool,
     /// Never called yet, and free to go.
     ready: VecDeque<T>,
-    /// Waiting for a retry, with when it is due. They are sorted by that unless `serial`, and then by arrival.
+    /// Waiting for a retry, with when it is due. They are sorted by that unless `serial`, and then
+    /// by arrival.
     retries: BTreeMap<(Option<Instant>, u64), (Instant, T)>,
     /// The place of the retry that was last taken, which it gets back if it fails again.
     retrying: Option<u64>,
@@ -153,7 +154,10 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn keys_keep_their_order_through_retries_and_reconnects(keys in vec(0..4_u8, 1..60), seed: u64) {
+        fn keys_keep_their_order_through_retries_and_reconnects(
+            keys in vec(0..4_u8, 1..60),
+            seed: u64,
+        ) {
             let (mut schedule, mut random) = (Schedule::new(false), fastrand::Rng::with_seed(seed));
             let (mut running, mut done) = (Vec::<Task>::new(), vec![false; keys.len()]);
             let (mut next, mut channel) = (0, 0);
@@ -185,7 +189,10 @@ mod tests {
                 }
                 if let Some(task) = started {
                     prop_assert!(running.iter().all(|other| other.key != task.key));
-                    prop_assert!((0..task.number).all(|earlier| done[earlier] || keys[earlier] != keys[task.number]));
+                    prop_assert!(
+                        (0..task.number)
+                            .all(|earlier| done[earlier] || keys[earlier] != keys[task.number])
+                    );
                     running.push(task);
                 }
             }

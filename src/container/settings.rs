@@ -42,15 +42,15 @@ pub struct ContainerSettings {
     /// Queues to consume and never declare, besides those given to the builder.
     #[serde(deserialize_with = "lenient::list")]
     pub queues: Vec<String>,
-    /// The workers for each queue, each with a channel. A range grows while the workers are busy and
-    /// messages wait, and shrinks when they are idle. The default is 1.
+    /// The workers for each queue, each with a channel. A range grows while the workers are busy
+    /// and messages wait, and shrinks when they are idle. The default is 1.
     #[serde(deserialize_with = "lenient::one")]
     pub consumers: RangeInclusive<usize>,
     /// The listener calls at once in each worker. The default, 1, keeps the queue's order.
     #[serde(deserialize_with = "lenient::one")]
     pub in_flight: usize,
-    /// The deliveries that each worker may hold. By default that follows the listener's speed: about a
-    /// second of work, up to 250 or four times what can run at once.
+    /// The deliveries that each worker may hold. By default that follows the listener's speed:
+    /// about a second of work, up to 250 or four times what can run at once.
     #[serde(deserialize_with = "lenient::optional")]
     pub prefetch: Option<u16>,
     /// When a delivery is acked.
@@ -60,7 +60,8 @@ pub struct ContainerSettings {
     pub retry: RetryPolicy,
     /// Off by default.
     pub circuit_breaker: Option<CircuitBreaker>,
-    /// A call that takes longer is aborted, and counts as a retryable failure. The default is no limit.
+    /// A call that takes longer is aborted, and counts as a retryable failure. The default is no
+    /// limit.
     #[serde(deserialize_with = "lenient::optional")]
     pub call_timeout: Option<Duration>,
     /// The most deliveries in a call to a batch listener. The default is 100.
@@ -76,7 +77,8 @@ pub struct ContainerSettings {
     /// reach. Every fifth call still goes to a normal one. Off by default.
     #[serde(deserialize_with = "lenient::one")]
     pub expedite: bool,
-    /// Keeps other consumers off a classic queue. A second exclusive container starts, and stands by.
+    /// Keeps other consumers off a classic queue. A second exclusive container starts, and stands
+    /// by.
     #[serde(deserialize_with = "lenient::one")]
     pub exclusive: bool,
     /// The broker favours consumers with a higher priority. The default is 0.
@@ -86,13 +88,13 @@ pub struct ContainerSettings {
     /// `rabbit-listener`.
     #[serde(deserialize_with = "lenient::one")]
     pub consumer_tag: String,
-    /// How long running calls get to finish after a stop, or after their channel is lost. The default
-    /// is 25 s. Closing the connection can take up to 2 s more.
+    /// How long running calls get to finish after a stop, or after their channel is lost. The
+    /// default is 25 s. Closing the connection can take up to 2 s more.
     #[serde(deserialize_with = "lenient::one")]
     pub stop_timeout: Duration,
-    /// Makes a stop handle the buffered deliveries too, so that none is redelivered. Calls are then not
-    /// [told of the stop](crate::Delivery::is_cancelled), and a single active consumer's standby starts
-    /// while they run. Off by default.
+    /// Makes a stop handle the buffered deliveries too, so that none is redelivered. Calls are then
+    /// not [told of the stop](crate::Delivery::is_cancelled), and a single active consumer's
+    /// standby starts while they run. Off by default.
     #[serde(deserialize_with = "lenient::one")]
     pub finish_buffered: bool,
     /// How long workers must be spare before the pool shrinks, and a queue silent before it is

@@ -122,13 +122,15 @@ impl Supervisor {
                 Some((queue, backlog)) = probes.next() => drop(backlogged.insert(queue, backlog)),
                 () = unwanted, if !told_to_stop => {
                     told_to_stop = true;
-                    self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(self.core.pipeline.settings.stop_timeout)));
+                    let limit = self.core.pipeline.settings.stop_timeout;
+                    self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(limit)));
                 }
             }
         }
     }
 
-    /// Returns the queues that would grow if they had a backlog. `backlogged` holds the latest probes of those.
+    /// Returns the queues that would grow if they had a backlog. `backlogged` holds the latest
+    /// probes of those.
     fn look(&self, backlogged: &mut HashMap<String, bool>, now: Instant) -> Vec<Arc<Feed>> {
         let Plan { run: Some(run), consumers, .. } = &mut *lock(&self.plan) else {
             return Vec::new();

@@ -24,8 +24,8 @@ pub(super) struct Task {
     _unpacked: Option<Share>,
 }
 
-/// The bytes that a worker's tasks have been unpacked to. A small body can decompress to the limit, and
-/// a buffer full of those must not do so all at once.
+/// The bytes that a worker's tasks have been unpacked to. A small body can decompress to the limit,
+/// and a buffer full of those must not do so all at once.
 #[derive(Default)]
 pub(super) struct Unpacked(Arc<AtomicUsize>);
 

@@ -1,7 +1,7 @@
 //! Decides how wide a channel's prefetch should be. It does no I/O.
 //!
-//! A quorum queue charges every prefetched message for each lost channel, and a slow listener with a
-//! full buffer hoards work and trips the broker's consumer timeout. So a channel starts at 1, and
+//! A quorum queue charges every prefetched message for each lost channel, and a slow listener with
+//! a full buffer hoards work and trips the broker's consumer timeout. So a channel starts at 1, and
 //! widens only as far as its deliveries and its listener have earned.
 
 use std::time::Duration;
@@ -53,7 +53,8 @@ impl Window {
         let at_once =
             u16::try_from(settings.in_flight * settings.call_size(shape)).unwrap_or(u16::MAX);
         let most = settings.prefetch.unwrap_or(at_once.saturating_mul(4).max(USUAL_LIMIT));
-        // Keys need deliveries to choose from, and ack handles are held for as long as the user likes.
+        // Keys need deliveries to choose from, and ack handles are held for as long as the user
+        // likes.
         let fixed =
             settings.prefetch.is_some() || shape.keyed || settings.ack_mode == AckMode::Manual;
         Self {
@@ -147,8 +148,12 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn suspects_never_widen_it_and_a_steady_listener_settles_it(in_flight in 1..300_usize, micros in vec(0..5_000_000_u64, 1..9)) {
-            let (mut window, mut sight) = (window(in_flight, None), Sight { longest_wait: HOARDING, ..FRESH });
+        fn suspects_never_widen_it_and_a_steady_listener_settles_it(
+            in_flight in 1..300_usize,
+            micros in vec(0..5_000_000_u64, 1..9),
+        ) {
+            let (mut window, mut sight) =
+                (window(in_flight, None), Sight { longest_wait: HOARDING, ..FRESH });
             for took in micros.into_iter().map(Duration::from_micros) {
                 (0..200).for_each(|_| window.record(took, 256));
                 let for_a_suspect = window.plan(Sight { trusted: false, ..sight });

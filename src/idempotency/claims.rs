@@ -229,7 +229,8 @@ pub(super) struct Guard<'a> {
 }
 
 impl Guard<'_> {
-    /// This cannot fail the message: the effect has happened, and only an ack keeps it from coming again.
+    /// This cannot fail the message: the effect has happened, and only an ack keeps it from coming
+    /// again.
     pub(super) async fn finish(mut self, record: Bytes) {
         self.owes = Debt::Record(record.clone());
         match self.claims.finish(&self.hold, &record).await {

@@ -17,8 +17,9 @@ use crate::util::lock;
 /// Keeps keys in this process, so it forgets them at a restart and other replicas do not see them.
 /// Clones share their keys and their limits.
 ///
-/// When it is full, it forgets the oldest finished keys before their time, and warns once; a duplicate
-/// of one of those runs again. It never forgets a running key: if those alone fill it, new messages wait.
+/// When it is full, it forgets the oldest finished keys before their time, and warns once; a
+/// duplicate of one of those runs again. It never forgets a running key: if those alone fill it,
+/// new messages wait.
 #[derive(Clone, Default)]
 pub struct MemoryStore(Arc<Mutex<Table>>);
 

@@ -46,7 +46,8 @@ impl Idempotent {
         Self { keys, claims: Claims::new(store), timeout: DEFAULT_TIMEOUT }
     }
 
-    /// Takes the key from `key` in place of the message id. `None` or an empty key is a missing one.
+    /// Takes the key from `key` in place of the message id. `None` or an empty key is a missing
+    /// one.
     #[must_use]
     pub fn key_by<K: AsRef<[u8]>>(
         mut self,

@@ -1,7 +1,7 @@
 //! Makes a message that is delivered twice take effect once.
 //!
-//! [`Idempotent`] is middleware that remembers finished messages in a [`Store`]. A crash between the
-//! listener's effect and the record can still repeat the effect. Where the effect is a write to
+//! [`Idempotent`] is middleware that remembers finished messages in a [`Store`]. A crash between
+//! the listener's effect and the record can still repeat the effect. Where the effect is a write to
 //! PostgreSQL or SQLite, `Inbox` closes that gap by committing both together.
 
 mod claims;

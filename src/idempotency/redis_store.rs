@@ -37,10 +37,11 @@ scripts! {
 }
 
 /// Keeps keys in Redis, at two round trips for a new message and one for a duplicate. Keys are as
-/// durable as the server is: one that it evicts, or loses in a restart or a failover, can run again.
+/// durable as the server is: one that it evicts, or loses in a restart or a failover, can run
+/// again.
 ///
-/// It takes your own [`redis`](super::redis) connection, so TLS and credentials are yours to choose.
-/// Use a kind that reconnects, such as [`ConnectionManager`] or a cluster connection.
+/// It takes your own [`redis`](super::redis) connection, so TLS and credentials are yours to
+/// choose. Use a kind that reconnects, such as [`ConnectionManager`] or a cluster connection.
 ///
 /// ```no_run
 /// # use rabbit_listener::idempotency::{Idempotent, RedisStore, redis};
@@ -63,7 +64,8 @@ impl<C: ConnectionLike + Clone> RedisStore<C> {
     }
 
     /// Sets how long the claim of a crashed process holds up its message. A live process renews its
-    /// claims four times in this period. The default is 30 seconds, and the least is 100 milliseconds.
+    /// claims four times in this period. The default is 30 seconds, and the least is 100
+    /// milliseconds.
     #[must_use]
     pub fn with_lease(self, lease: Duration) -> Self {
         Self { lease: lease.max(Duration::from_millis(100)), ..self }

@@ -50,8 +50,8 @@ pub enum ClaimOutcome {
 /// may repeat any but `claim`. How long a finished key is kept is up to the store.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
-    /// How long a claim lasts unless it is renewed. `None` is for a store that ends with its process,
-    /// whose claims need never expire.
+    /// How long a claim lasts unless it is renewed. `None` is for a store that ends with its
+    /// process, whose claims need never expire.
     fn lease(&self) -> Option<Duration>;
 
     /// Takes the key if it is free. It must not wait for another claim to end.
@@ -60,8 +60,8 @@ pub trait Store: Send + Sync + 'static {
     /// Starts the lease again if `claim` holds the key, and returns whether it does.
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError>;
 
-    /// Marks the key finished if `claim` holds it or it is free. Returns `false`, and changes nothing,
-    /// if another claim holds it. A key that is already finished keeps its record.
+    /// Marks the key finished if `claim` holds it or it is free. Returns `false`, and changes
+    /// nothing, if another claim holds it. A key that is already finished keeps its record.
     async fn finish(&self, claim: &Claim, record: Bytes) -> Result<bool, StoreError>;
 
     /// Frees the key if `claim` holds it.

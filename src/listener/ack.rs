@@ -13,8 +13,9 @@ pub enum AckMode {
     /// When the listener succeeds: at least once.
     #[default]
     Auto,
-    /// Just before the listener is called: at most once, unless the ack is lost with its connection. A
-    /// crash loses the message, and a failure parks it without a retry. The prefetch still bounds the buffer, and a stop still returns it to the queue.
+    /// Just before the listener is called: at most once, unless the ack is lost with its
+    /// connection. A crash loses the message, and a failure parks it without a retry. The prefetch
+    /// still bounds the buffer, and a stop still returns it to the queue.
     OnReceipt,
     /// When the listener settles its [`AckHandle`].
     Manual,
@@ -35,9 +36,9 @@ impl Setting for AckMode {
 
 /// Settles a delivery after its listener has returned, from any task. It needs [`AckMode::Manual`].
 ///
-/// The next call can start as soon as the listener returns, and the prefetch bounds how many handles
-/// are out. Dropping one unsettled is a failure, which is retried. If the listener returns an error
-/// or takes no handle, its own result counts.
+/// The next call can start as soon as the listener returns, and the prefetch bounds how many
+/// handles are out. Dropping one unsettled is a failure, which is retried. If the listener returns
+/// an error or takes no handle, its own result counts.
 ///
 /// ```
 /// # use rabbit_listener::{AckHandle, Failure};

@@ -11,7 +11,8 @@ use tokio::{
 
 use super::{Delivery, Failure, FromDelivery, MessageListener, State, handler::WithState};
 
-/// Handles deliveries in batches. An [async function](BatchHandler) is the shorter way to write one.
+/// Handles deliveries in batches. An [async function](BatchHandler) is the shorter way to write
+/// one.
 #[async_trait]
 pub trait BatchListener: Send + Sync + 'static {
     /// Handles one or more deliveries from one queue, in their order.
@@ -23,7 +24,8 @@ pub trait BatchListener: Send + Sync + 'static {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum BatchOutcome {
-    /// After a failure or a panic, each item is tried alone, so that only the guilty ones are parked.
+    /// After a failure or a panic, each item is tried alone, so that only the guilty ones are
+    /// parked.
     Whole(Result<(), Failure>),
     /// One outcome for each item, in order. An item that fails is retried alone.
     Each(Vec<Result<(), Failure>>),
@@ -63,9 +65,10 @@ impl BatchOutcome {
     }
 }
 
-/// An async function that can be a batch listener. It takes a `Vec` of one [extractor](FromDelivery)
-/// or of a tuple of them, after [`State`] if it needs that, and returns a [`BatchOutcome`] or what
-/// converts to one. An item that does not decode is parked, and left out of the call.
+/// An async function that can be a batch listener. It takes a `Vec` of one
+/// [extractor](FromDelivery) or of a tuple of them, after [`State`] if it needs that, and returns a
+/// [`BatchOutcome`] or what converts to one. An item that does not decode is parked, and left out
+/// of the call.
 ///
 /// ```
 /// # use rabbit_listener::{Failure, Json};

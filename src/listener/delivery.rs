@@ -41,7 +41,8 @@ pub(super) struct Call {
     pub(super) returned: Option<oneshot::Sender<()>>,
 }
 
-/// A received [`Message`], which it dereferences to, and the context of its call. It is cheap to clone.
+/// A received [`Message`], which it dereferences to, and the context of its call. It is cheap to
+/// clone.
 #[derive(Clone)]
 pub struct Delivery {
     inner: Arc<Inner>,
@@ -65,8 +66,8 @@ impl Delivery {
         self.replaced.as_deref().unwrap_or(&self.inner.inbound.message)
     }
 
-    /// This delivery with another message in it, for middleware that decrypts or upgrades bodies. If
-    /// it fails, the message is parked as it came.
+    /// This delivery with another message in it, for middleware that decrypts or upgrades bodies.
+    /// If it fails, the message is parked as it came.
     #[must_use]
     pub fn with_message(&self, message: Message) -> Self {
         Self { inner: Arc::clone(&self.inner), replaced: Some(Arc::new(message)) }
@@ -92,7 +93,8 @@ impl Delivery {
         self.inner.inbound.envelope.redelivered
     }
 
-    /// How often a quorum queue has had it returned. A classic queue does not count, so there it is 0.
+    /// How often a quorum queue has had it returned. A classic queue does not count, so there it is
+    /// 0.
     pub fn delivery_count(&self) -> u32 {
         delivery_count(&self.inner.inbound.envelope, &self.inner.inbound.message)
     }
@@ -103,8 +105,9 @@ impl Delivery {
         self.call().attempt
     }
 
-    /// Whether the container is stopping or pausing, or the delivery's channel is gone. The call then has the
-    /// [stop timeout](crate::ContainerSettings::stop_timeout) left before it is aborted.
+    /// Whether the container is stopping or pausing, or the delivery's channel is gone. The call
+    /// then has the [stop timeout](crate::ContainerSettings::stop_timeout) left before it is
+    /// aborted.
     pub fn is_cancelled(&self) -> bool {
         self.inner.source.cancelled.is_cancelled()
     }
@@ -126,7 +129,8 @@ impl Delivery {
         self.call().reply.take().map(|reply| *reply)
     }
 
-    /// Awaits `wait`. If the call's time runs out meanwhile, that is an outage and uses up no retry.
+    /// Awaits `wait`. If the call's time runs out meanwhile, that is an outage and uses up no
+    /// retry.
     pub(crate) async fn excused<T>(&self, wait: impl Future<Output = T>) -> T {
         self.call().excused = true;
         let output = wait.await;

@@ -55,8 +55,8 @@ impl Action {
 /// Why a listener could not handle a delivery.
 ///
 /// `?` turns any error into a failure that is retried, except that an error from
-/// [`to_json`](crate::Message::to_json) or [`to_text`](crate::Message::to_text) is permanent. For that
-/// to work with every error type, `Failure` does not itself implement [`std::error::Error`].
+/// [`to_json`](crate::Message::to_json) or [`to_text`](crate::Message::to_text) is permanent. For
+/// that to work with every error type, `Failure` does not itself implement [`std::error::Error`].
 #[derive(Clone)]
 pub struct Failure {
     action: Action,
@@ -70,8 +70,8 @@ impl Failure {
     }
 
     /// Retries on the broker, after the first [delay](crate::RetryPolicy::delayed) that is at least
-    /// `delay`, or else the longest. If the policy has no delays, the wait is in process and at most a
-    /// minute. Either way it uses up a retry.
+    /// `delay`, or else the longest. If the policy has no delays, the wait is in process and at
+    /// most a minute. Either way it uses up a retry.
     pub fn retry_after(delay: Duration, error: impl Into<BoxError>) -> Self {
         Self::new(Action::RetryAfter(delay), error)
     }
@@ -81,23 +81,23 @@ impl Failure {
         Self::new(Action::Permanent, error)
     }
 
-    /// Leaves the message to the queue's own dead-lettering. **A queue without a dead-letter exchange
-    /// deletes it.**
+    /// Leaves the message to the queue's own dead-lettering. **A queue without a dead-letter
+    /// exchange deletes it.**
     pub fn reject(error: impl Into<BoxError>) -> Self {
         Self::new(Action::Reject, error)
     }
 
     /// Returns the message to its queue after half a second, so that another consumer can try. On a
     /// quorum queue its tenth failure parks it, before the broker can delete it. Under
-    /// [`order_by`](crate::ContainerBuilder::order_by), and for a fragment of a Spring batch, those ten
-    /// attempts are made in process.
+    /// [`order_by`](crate::ContainerBuilder::order_by), and for a fragment of a Spring batch, those
+    /// ten attempts are made in process.
     pub fn requeue(error: impl Into<BoxError>) -> Self {
         Self::new(Action::Requeue, error)
     }
 
-    /// Says that something the listener needs is down, through no fault of this message. The message
-    /// is held and tried again with backoff, for as long as it takes. That uses up no retry, and the
-    /// container reports itself [stalled](crate::QueueState::Stalled).
+    /// Says that something the listener needs is down, through no fault of this message. The
+    /// message is held and tried again with backoff, for as long as it takes. That uses up no
+    /// retry, and the container reports itself [stalled](crate::QueueState::Stalled).
     pub fn unavailable(error: impl Into<BoxError>) -> Self {
         Self::new(Action::Unavailable, error)
     }
@@ -111,8 +111,8 @@ impl Failure {
         &*self.error
     }
 
-    /// Whether it counts towards the policy's retries, as those from `?`, [`retry`](Self::retry) and
-    /// [`retry_after`](Self::retry_after) do.
+    /// Whether it counts towards the policy's retries, as those from `?`, [`retry`](Self::retry)
+    /// and [`retry_after`](Self::retry_after) do.
     pub fn is_retryable(&self) -> bool {
         self.action.is_retryable()
     }

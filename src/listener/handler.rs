@@ -42,7 +42,8 @@ pub trait Handler<Args, S = ()>: Send + Sync + Sized + 'static {
         state: &S,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 
-    /// See [`MessageListener::ready`]. A [`Router`](crate::Router) is ready when all its routes are.
+    /// See [`MessageListener::ready`]. A [`Router`](crate::Router) is ready when all its routes
+    /// are.
     fn ready(&self) -> impl Future<Output = Result<(), Failure>> + Send {
         async { Ok(()) }
     }

@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use super::{Delivery, Failure, MessageListener};
 
 /// Runs round each attempt at a delivery, like Spring's advice chain. It can skip the call, change
-/// the [message](Delivery::with_message) or the [reply](Delivery::take_reply), or change the outcome.
-/// With a batch listener it runs round each item.
+/// the [message](Delivery::with_message) or the [reply](Delivery::take_reply), or change the
+/// outcome. With a batch listener it runs round each item.
 ///
 /// An async function that takes a [`Delivery`] and a [`Next`] is middleware:
 ///

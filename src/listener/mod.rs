@@ -63,8 +63,8 @@ pub trait MessageListener: Send + Sync + 'static {
     /// `Ok` acks the delivery. An error or a panic goes to the [retry policy](crate::RetryPolicy).
     async fn on_message(&self, delivery: &Delivery) -> Result<(), Failure>;
 
-    /// Asked before a worker that has lost its channel subscribes again. While this fails, the worker
-    /// takes no messages, so an outage cannot use up a quorum queue's delivery limit.
+    /// Asked before a worker that has lost its channel subscribes again. While this fails, the
+    /// worker takes no messages, so an outage cannot use up a quorum queue's delivery limit.
     async fn ready(&self) -> Result<(), Failure> {
         Ok(())
     }

@@ -6,7 +6,8 @@ use serde::Serialize;
 use super::{Delivery, Failure, Json};
 use crate::message::Message;
 
-/// What a [`Handler`](crate::Handler) can return: nothing, a reply, or a `Result` or `Option` of one.
+/// What a [`Handler`](crate::Handler) can return: nothing, a reply, or a `Result` or `Option` of
+/// one.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot return `{Self}`",
     note = "return `()`, `Json<T>`, `String`, `Bytes` or `Message`, or one of them in a `Result<_, Failure>`"
@@ -49,7 +50,13 @@ macro_rules! replies {
         }
     )*};
 }
-replies!(Message => std::convert::identity, String => Message::text, &str => Message::text, Bytes => Message::bytes, Vec<u8> => Message::bytes);
+replies!(
+    Message => std::convert::identity,
+    String => Message::text,
+    &str => Message::text,
+    Bytes => Message::bytes,
+    Vec<u8> => Message::bytes
+);
 
 pub(super) fn respond(delivery: &Delivery, output: impl IntoReply) -> Result<(), Failure> {
     if let Some(reply) = output.into_reply()? {

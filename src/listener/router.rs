@@ -16,7 +16,11 @@ const SPRING_TYPE_ID: &str = "__TypeId__";
 /// # use rabbit_listener::*;
 /// # async fn created() {} async fn cancelled() {} async fn other() {}
 /// # fn example(builder: ContainerBuilder) {
-/// builder.handler(Router::by_type().route("order.created", created).route("order.cancelled", cancelled).fallback(other));
+/// let router = Router::by_type()
+///     .route("order.created", created)
+///     .route("order.cancelled", cancelled)
+///     .fallback(other);
+/// builder.handler(router);
 /// # }
 /// ```
 #[must_use]
@@ -214,7 +218,10 @@ mod tests {
 
         #[test]
         fn patterns_match_as_topics_do(pattern in vec("[ab*#]", 1..6), words in vec("[ab]", 0..6)) {
-            prop_assert_eq!(super::matches(&pattern, &words.join(".")), by_definition(&pattern, &words));
+            prop_assert_eq!(
+                super::matches(&pattern, &words.join(".")),
+                by_definition(&pattern, &words)
+            );
         }
     }
 }

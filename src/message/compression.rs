@@ -30,7 +30,8 @@ impl Message {
             .with_header(AUTO_DECOMPRESS, true)
     }
 
-    /// Undoes `gzip` and `deflate`. A listener's deliveries and a request's reply have had this done.
+    /// Undoes `gzip` and `deflate`. A listener's deliveries and a request's reply have had this
+    /// done.
     ///
     /// # Errors
     /// If the body is corrupt, or decompresses to more than 64 MiB.

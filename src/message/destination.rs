@@ -163,9 +163,15 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn an_address_reads_back_as_its_destination(exchange in "[a-z.]{0,6}", key in "[a-z/:é]{0,9}") {
+        fn an_address_reads_back_as_its_destination(
+            exchange in "[a-z.]{0,6}",
+            key in "[a-z/:é]{0,9}",
+        ) {
             let destination = Destination::exchange(exchange, key);
-            prop_assert_eq!(Destination::from_address(destination.to_address().as_bytes()), destination);
+            prop_assert_eq!(
+                Destination::from_address(destination.to_address().as_bytes()),
+                destination
+            );
         }
     }
 }

@@ -20,8 +20,8 @@ pub struct ParkedMessage {
 }
 
 impl ParkedMessage {
-    /// Gives `None` unless the message failed in `queue`. `unmarked` is the answer for one whose headers
-    /// do not say.
+    /// Gives `None` unless the message failed in `queue`. `unmarked` is the answer for one whose
+    /// headers do not say.
     pub(super) fn read(message: &Message, queue: &str, unmarked: bool) -> Option<Self> {
         let headers = &message.headers;
         let deaths = headers.get(DEATH).and_then(HeaderValue::as_array).unwrap_or_default();
@@ -57,7 +57,8 @@ impl ParkedMessage {
         })
     }
 
-    /// The message, with the headers that record its failure. A compressed body is still compressed.
+    /// The message, with the headers that record its failure. A compressed body is still
+    /// compressed.
     pub fn message(&self) -> &Message {
         &self.message
     }

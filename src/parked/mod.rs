@@ -46,16 +46,16 @@ impl Broker {
 
 /// The parked messages of one queue, or a selection of them. [`Broker::parked`] makes one.
 ///
-/// Each operation is one scan of the messages that wait in the parking queue when it begins, a page at
-/// a time. Two scans at once each see only a part. Dropping an operation, or closing the broker, ends
-/// its scan after the current page.
+/// Each operation is one scan of the messages that wait in the parking queue when it begins, a page
+/// at a time. Two scans at once each see only a part. Dropping an operation, or closing the broker,
+/// ends its scan after the current page.
 ///
 /// Messages that Spring AMQP's `RepublishMessageRecoverer` parked count too, as do those that the
 /// broker dead-lettered.
 ///
 /// # Errors
-/// An operation fails if neither the queue nor its parking queue exists, if the user may not read the
-/// parking queue and write to the default exchange, or if the broker does not answer within the
+/// An operation fails if neither the queue nor its parking queue exists, if the user may not read
+/// the parking queue and write to the default exchange, or if the broker does not answer within the
 /// [`timeout`](crate::BrokerSettings::timeout). What it had not finished stays parked.
 #[derive(Clone)]
 #[must_use]
@@ -89,8 +89,8 @@ impl Parked {
         Self { parking_queue: Some(parking_queue.into()), ..self }
     }
 
-    /// In [another parking queue](Self::in_queue), also selects the messages that do not say where they
-    /// failed, as those from Spring AMQP do not. Use it only if no other queue parks there.
+    /// In [another parking queue](Self::in_queue), also selects the messages that do not say where
+    /// they failed, as those from Spring AMQP do not. Use it only if no other queue parks there.
     pub fn including_unmarked(self) -> Self {
         Self { unmarked: true, ..self }
     }
@@ -115,11 +115,11 @@ impl Parked {
         Self { on_progress: Arc::new(report), ..self }
     }
 
-    /// The selected messages, which stay parked. This is also the dry run of a replay or a purge. An
-    /// error is the last item.
+    /// The selected messages, which stay parked. This is also the dry run of a replay or a purge.
+    /// An error is the last item.
     ///
-    /// A quorum queue counts each reading against its delivery limit. So a message that has been read
-    /// before is replaced by a fresh copy at the back of the parking queue.
+    /// A quorum queue counts each reading against its delivery limit. So a message that has been
+    /// read before is replaced by a fresh copy at the back of the parking queue.
     pub fn list(&self) -> impl Stream<Item = Result<ParkedMessage, Error>> + Send + Unpin + use<> {
         let (pages, mut receiver) = mpsc::channel(1);
         let scan = Scan::run(self.clone(), Job::List(pages));

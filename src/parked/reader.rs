@@ -15,9 +15,11 @@ use crate::{
 const PAGE_MESSAGES: u16 = 1000;
 const PAGE_BYTES: usize = 16 << 20;
 /// With 32 commands pending at a quorum queue, the broker keeps further acks in the channel, and a
-/// close drops them. Each page's `basic.consume` flushes the earlier acks, so the last page is short.
+/// close drops them. Each page's `basic.consume` flushes the earlier acks, so the last page is
+/// short.
 const LAST_PAGE: u16 = 16;
-/// After this long without a delivery, the reader checks whether someone else has emptied the queue.
+/// After this long without a delivery, the reader checks whether someone else has emptied the
+/// queue.
 const QUIET: Duration = Duration::from_millis(250);
 /// How long to wait for the held messages to show in the queue again.
 const RETURN_LIMIT: Duration = Duration::from_secs(5);
@@ -119,7 +121,8 @@ impl<'a> Reader<'a> {
     /// Returns what is held, and waits until the next reader would find it.
     pub(super) async fn close(self) -> Result<(), Error> {
         if self.unflushed {
-            // Only a scan that is cut short gets here. Consuming again would charge another message.
+            // Only a scan that is cut short gets here. Consuming again would charge another
+            // message.
             sleep(QUIET).await;
         }
         let held = self.delivered - self.acked;

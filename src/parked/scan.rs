@@ -15,8 +15,8 @@ use crate::{
     retry::{copy, queues::parking_queue_name},
 };
 
-/// The id of the scan that sent a copy. A copy with a high priority can come back ahead of the messages
-/// that the scan has yet to read, and must not be taken for one of them.
+/// The id of the scan that sent a copy. A copy with a high priority can come back ahead of the
+/// messages that the scan has yet to read, and must not be taken for one of them.
 const SCAN: &str = "x-parked-scan";
 
 /// What to do with the selected messages.
@@ -196,7 +196,8 @@ impl Scan {
         outcome
     }
 
-    /// A client cannot read a queue's delivery limit, so no message is returned to it a second time.
+    /// A client cannot read a queue's delivery limit, so no message is returned to it a second
+    /// time.
     async fn renew(&self, page: &mut [Entry]) -> Result<(), Error> {
         let copy =
             |entry: &Entry| (entry.renew && !entry.done).then(|| renewal(entry.message.clone()));

@@ -201,7 +201,8 @@ impl LaneTask {
             while let Ok(outgoing) = self.commands.try_recv() {
                 self.ledger.push(outgoing);
             }
-            // What is written to a blocked connection could be stored long after its caller gave up.
+            // What is written to a blocked connection could be stored long after its caller gave
+            // up.
             let may_write = self.ledger.has_waiting() && channel.blocked().is_none();
             // Messages wait here, not as a second copy in the socket's buffer.
             let more = may_write && (channel.is_backlogged() || self.write_some(channel));

@@ -31,7 +31,8 @@ pub(super) struct Ledger {
     /// Written on this channel and not confirmed, by confirm tag.
     unconfirmed: VecDeque<(u64, Box<Outgoing>)>,
     last_tag: u64,
-    /// The last message that was written could be refused, and nothing follows it until that is known.
+    /// The last message that was written could be refused, and nothing follows it until that is
+    /// known.
     alone: bool,
     /// The broker has not refused any message up to this tag, though it has yet to confirm some.
     cleared: u64,
@@ -63,8 +64,8 @@ impl Ledger {
 
     /// The next message to write, which from here on counts as written.
     ///
-    /// A refused publish closes the channel, and its unconfirmed neighbours have to go again, perhaps
-    /// twice over. So a message that could be refused travels alone.
+    /// A refused publish closes the channel, and its unconfirmed neighbours have to go again,
+    /// perhaps twice over. So a message that could be refused travels alone.
     pub(super) fn next_to_write(&mut self, frame_max: usize, now: Instant) -> Option<&Outgoing> {
         loop {
             let next = self.waiting.front_mut()?;
@@ -96,8 +97,8 @@ impl Ledger {
         self.unconfirmed.back().filter(|(tag, _)| *tag > self.cleared).map(|(_, sent)| &**sent)
     }
 
-    /// Whether messages have long been waiting for a confirm, just to learn that there was no refusal.
-    /// One queue that is slow to confirm must not hold up the others.
+    /// Whether messages have long been waiting for a confirm, just to learn that there was no
+    /// refusal. One queue that is slow to confirm must not hold up the others.
     pub(super) fn is_held_up(&self, now: Instant) -> bool {
         let written = self.uncleared().and_then(|sent| sent.written);
         self.has_waiting() && written.is_some_and(|written| now - written >= HELD_UP)

@@ -22,9 +22,9 @@ use crate::{
 
 /// Sends messages, and resolves when the broker has taken responsibility for them.
 ///
-/// It is cheap to clone. Sends from any number of tasks are pipelined over one channel, with at most
-/// 2,048 messages or 32 MiB unconfirmed. They ride out a reconnect: a message whose confirm was lost
-/// goes again with the same id.
+/// It is cheap to clone. Sends from any number of tasks are pipelined over one channel, with at
+/// most 2,048 messages or 32 MiB unconfirmed. They ride out a reconnect: a message whose confirm
+/// was lost goes again with the same id.
 ///
 /// ```no_run
 /// # use rabbit_listener::*;
@@ -32,7 +32,10 @@ use crate::{
 /// # async fn example(broker: Broker) -> Result<(), Error> {
 /// broker.publisher().send(Destination::queue("orders"), Message::text("one")).await?;
 ///
-/// let prices = broker.publisher().with_destination(Destination::topic("prices.eur")).with_ttl(Duration::from_secs(5));
+/// let prices = broker
+///     .publisher()
+///     .with_destination(Destination::topic("prices.eur"))
+///     .with_ttl(Duration::from_secs(5));
 /// prices.send(None, Message::json(&1.08)?).await?;
 /// # Ok(()) }
 /// ```
@@ -96,8 +99,8 @@ impl Publisher {
         Self { timeout, ..self }
     }
 
-    /// Sends a message, and returns its id once the broker has confirmed it. With `None`, it goes to
-    /// its own destination, or else to this publisher's.
+    /// Sends a message, and returns its id once the broker has confirmed it. With `None`, it goes
+    /// to its own destination, or else to this publisher's.
     ///
     /// If the future is dropped, the message may or may not be sent.
     ///
@@ -114,8 +117,8 @@ impl Publisher {
         self.finish(submitted).await.map(|(id, _)| id)
     }
 
-    /// Sends many messages in order, without waiting for each confirm, and returns a result for each.
-    /// Once one has timed out, those not yet begun fail as [`NotSent`](ErrorKind::NotSent).
+    /// Sends many messages in order, without waiting for each confirm, and returns a result for
+    /// each. Once one has gone unconfirmed, those not yet begun fail as [`NotSent`](ErrorKind::NotSent).
     #[must_use = "any of the sends may have failed"]
     pub async fn send_all(
         &self,
@@ -124,14 +127,13 @@ impl Publisher {
     ) -> Vec<Result<String, SendError>> {
         let (_call, mut refusal) = self.begin();
         let (destination, mut messages) = (destination.into(), messages.into_iter().fuse());
-        let (mut results, mut pending) =
-            (Vec::with_capacity(messages.size_hint().0), VecDeque::new());
+        let mut results = Vec::new();
+        let mut pending = VecDeque::<Result<Submitted, SendError>>::new();
         loop {
+            let answered = matches!(pending.front(), Some(Ok(first)) if !first.answer.is_empty());
             // Less than the whole window, so that other senders get a turn.
-            if pending.len() < WINDOW_MESSAGES / 2
-                && !pending.front().is_some_and(|first: &Result<Submitted, _>| {
-                    first.as_ref().is_ok_and(|first| !first.answer.is_empty())
-                })
+            if !answered
+                && pending.len() < WINDOW_MESSAGES / 2
                 && let Some(message) = messages.next()
             {
                 pending.push_back(match self.prepare(destination.clone(), message, refusal) {
@@ -147,11 +149,9 @@ impl Publisher {
                 Some(Err(error)) => Err(error),
                 None => return results,
             };
-            if result
-                .as_ref()
-                .is_err_and(|error| matches!(error.kind(), ErrorKind::NotSent | ErrorKind::Unknown))
-            {
-                refusal.get_or_insert("an earlier message timed out");
+            let failure = result.as_ref().err().map(SendError::kind);
+            if matches!(failure, Some(ErrorKind::NotSent | ErrorKind::Unknown)) {
+                refusal.get_or_insert("an earlier message went unconfirmed");
             }
             results.push(result);
         }
@@ -161,9 +161,9 @@ impl Publisher {
     /// requests can wait at once.
     ///
     /// # Errors
-    /// Those of a [send](SendError); [`Timeout`](ErrorKind::Timeout) if the request was delivered and
-    /// no reply came; [`Connection`](ErrorKind::Connection) if it was delivered and the connection
-    /// was then lost. A request is never sent twice.
+    /// Those of a [send](SendError); [`Timeout`](ErrorKind::Timeout) if the request was delivered
+    /// and no reply came; [`Connection`](ErrorKind::Connection) if it was delivered and the
+    /// connection was then lost. A request is never sent twice.
     pub async fn request(
         &self,
         destination: impl Into<Option<Destination>>,

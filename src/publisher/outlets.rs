@@ -65,8 +65,8 @@ impl Outlets {
         }
     }
 
-    /// A lane for copies or replies. Each queue has its own, so that a destination that refuses or does
-    /// not confirm holds up no other queue.
+    /// A lane for copies or replies. Each queue has its own, so that a destination that refuses or
+    /// does not confirm holds up no other queue.
     pub(crate) fn container_lane(&self) -> Lane {
         Lane::new(&self.container_link, false)
     }

@@ -15,8 +15,8 @@ const MOST_PATIENCE: u32 = 512;
 /// Stops a container from parking its backlog while something that every call needs is down.
 ///
 /// After a number of retryable failures in a row, the container stops calling and hands its buffers
-/// back. It then probes with one call in each interval, and resumes when one succeeds. Failures use up no
-/// retries meanwhile. The default is 5 failures and a probe every 5 s.
+/// back. It then probes with one call in each interval, and resumes when one succeeds. Failures use
+/// up no retries meanwhile. The default is 5 failures and a probe every 5 s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct CircuitBreaker {

@@ -108,8 +108,8 @@ pub(crate) fn disarm(message: &mut Message) {
     message.delivery_mode = Some(DeliveryMode::Persistent);
 }
 
-/// Makes the headers fit in a frame: by cutting the error text, or else by moving the others into the
-/// body.
+/// Makes the headers fit in a frame: by cutting the error text, or else by moving the others into
+/// the body.
 pub(crate) fn fit(mut copy: Message, frame_max: usize) -> Result<Message, Error> {
     let fits = |copy: &Message| {
         Ok::<_, Error>(
@@ -182,10 +182,24 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn a_copy_fits_its_frame_and_unpacks_whole(padding in 0..12_000_usize, error in "[é€a]{0,1300}", body in ".{0,9}") {
-            let original = Message::text(body).with_header("padding", "x".repeat(padding)).with_header("small", 1_u8);
-            let (origin, progress) = (Destination::exchange("x", "k"), Progress { attempts: 4, delays: 1, retries: 0 });
-            let mut copy = fit(of(original.clone(), &Report { queue: "q", origin: &origin, error: &error, progress }), 8192).unwrap();
+        fn a_copy_fits_its_frame_and_unpacks_whole(
+            padding in 0..12_000_usize,
+            error in "[é€a]{0,1300}",
+            body in ".{0,9}",
+        ) {
+            let original = Message::text(body)
+                .with_header("padding", "x".repeat(padding))
+                .with_header("small", 1_u8);
+            let (origin, progress) =
+                (Destination::exchange("x", "k"), Progress { attempts: 4, delays: 1, retries: 0 });
+            let mut copy = fit(
+                of(
+                    original.clone(),
+                    &Report { queue: "q", origin: &origin, error: &error, progress },
+                ),
+                8192,
+            )
+            .unwrap();
 
             prop_assert!(check_header_size(copy.encode_properties().unwrap().len(), 8192).is_ok());
             prop_assert_eq!(resume(&copy.headers, "q"), Some((progress, Some(origin))));

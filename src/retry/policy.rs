@@ -18,8 +18,8 @@ const REQUEUE_PAUSE: Duration = Duration::from_millis(500);
 /// The longest that a failure can ask a worker to hold its delivery for.
 const MAX_ASKED_WAIT: Duration = Duration::from_secs(60);
 
-/// What follows a listener's failure: retries in process, then retries delayed on the broker, then a
-/// last action.
+/// What follows a listener's failure: retries in process, then retries delayed on the broker, then
+/// a last action.
 ///
 /// The default is three retries after about 0.1, 0.4 and 1.6 s, and then parking.
 ///
@@ -44,14 +44,15 @@ pub struct RetryPolicy {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Exhausted {
-    /// Keeps a copy in `<queue>.dlq`, which is declared when it is first needed. A temporary queue's
-    /// messages are rejected instead.
+    /// Keeps a copy in `<queue>.dlq`, which is declared when it is first needed. A temporary
+    /// queue's messages are rejected instead.
     #[default]
     Park,
-    /// Keeps a copy somewhere else. A missing queue is declared, but an exchange must route the copy.
+    /// Keeps a copy somewhere else. A missing queue is declared, but an exchange must route the
+    /// copy.
     ParkIn(Destination),
-    /// Leaves the message to the queue's own dead-lettering. **A queue without a dead-letter exchange
-    /// deletes it.**
+    /// Leaves the message to the queue's own dead-lettering. **A queue without a dead-letter
+    /// exchange deletes it.**
     Reject,
     /// Logs the failure and acks. **The message is gone.**
     Discard,
@@ -86,8 +87,8 @@ impl RetryPolicy {
         Self { in_process: Vec::new(), delayed: Vec::new(), then: Exhausted::Park }
     }
 
-    /// Sets the waits before the retries in process. The worker holds the delivery meanwhile, and with
-    /// one call in flight the queue waits too, so keep them short.
+    /// Sets the waits before the retries in process. The worker holds the delivery meanwhile, and
+    /// with one call in flight the queue waits too, so keep them short.
     pub fn in_process(self, waits: impl IntoIterator<Item = Duration>) -> Self {
         Self { in_process: waits.into_iter().collect(), ..self }
     }
@@ -281,7 +282,8 @@ impl DeliveryLimits {
             .min(Self::BROKER_DEFAULT)
             .div_ceil(2)
             .max(1);
-        // A queue that dead-letters at its limit loses nothing, and its owner has asked for just that.
+        // A queue that dead-letters at its limit loses nothing, and its owner has asked for just
+        // that.
         let park = if queue.dead_letters() { Self::BROKER_DEFAULT / 2 } else { half };
         Self { suspect: (half * 3 / 10).max(1), park }
     }
@@ -309,20 +311,35 @@ mod tests {
 
         #[test]
         fn any_run_of_failures_ends_parked_whatever_counts_the_message_brought(
-            in_process in waits(), delayed in waits(), actions in vec(retryable(), 9), attempts: u32, delays in prop_oneof![0..3_u32, any::<u32>()],
+            in_process in waits(),
+            delayed in waits(),
+            actions in vec(retryable(), 9),
+            attempts: u32,
+            delays in prop_oneof![0..3_u32, any::<u32>()],
         ) {
             let (queue, calls) = (Queue::quorum("q"), 1 + in_process.len() + delayed.len());
             let policy = RetryPolicy::no_retries().in_process(in_process).delayed(delayed);
             let mut progress = Progress { attempts, delays, retries: 0 };
-            let mut decisions = actions[..calls].iter().map(|&action| policy.decide(action, &mut progress, &Situation::of(&queue)));
-            prop_assert!(decisions.any(|decision| decision == Decision::Park(Destination::queue("q.dlq"))));
+            let mut decisions = actions[..calls]
+                .iter()
+                .map(|&action| policy.decide(action, &mut progress, &Situation::of(&queue)));
+            prop_assert!(
+                decisions.any(|decision| decision == Decision::Park(Destination::queue("q.dlq")))
+            );
         }
 
         #[test]
-        fn an_asked_delay_rounds_up_to_a_step(mut steps in waits(), asked in (0..1100_u64).prop_map(Duration::from_secs)) {
+        fn an_asked_delay_rounds_up_to_a_step(
+            mut steps in waits(),
+            asked in (0..1100_u64).prop_map(Duration::from_secs),
+        ) {
             prop_assume!(!steps.is_empty());
             let policy = RetryPolicy::default().delayed(steps.clone());
-            let decision = policy.decide(Action::RetryAfter(asked), &mut Progress::default(), &Situation::of(&"q".into()));
+            let decision = policy.decide(
+                Action::RetryAfter(asked),
+                &mut Progress::default(),
+                &Situation::of(&"q".into()),
+            );
             steps.sort();
             let expected = steps.iter().find(|&&step| step >= asked).or(steps.last());
             prop_assert_eq!(decision, Decision::Delay(*expected.unwrap()));
@@ -330,8 +347,13 @@ mod tests {
 
         #[test]
         fn the_container_steps_in_before_the_broker_deletes(limit in 1..100_u32) {
-            let limits = DeliveryLimits::new(&Queue::quorum("q").delivery_limit(limit), DeliveryLimits::BROKER_DEFAULT);
-            prop_assert!(1 <= limits.suspect && limits.suspect <= limits.park && limits.park <= limit);
+            let limits = DeliveryLimits::new(
+                &Queue::quorum("q").delivery_limit(limit),
+                DeliveryLimits::BROKER_DEFAULT,
+            );
+            prop_assert!(
+                1 <= limits.suspect && limits.suspect <= limits.park && limits.park <= limit
+            );
         }
     }
 

@@ -37,7 +37,8 @@ pub enum Event {
         /// The queue.
         queue: String,
     },
-    /// A queue has delivered nothing for another [`idle_time`](crate::ContainerSettings::idle_time).
+    /// A queue has delivered nothing for another
+    /// [`idle_time`](crate::ContainerSettings::idle_time).
     #[non_exhaustive]
     Idle {
         /// The queue.

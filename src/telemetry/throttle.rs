@@ -37,8 +37,8 @@ impl Throttle {
         Some(std::mem::take(&mut period.suppressed))
     }
 
-    /// Many workers meet the same error, which must not use up the lines that the next one needs. It is
-    /// repeated once in each period.
+    /// Many workers meet the same error, which must not use up the lines that the next one needs.
+    /// It is repeated once in each period.
     pub(crate) fn admit_unless_repeated(&self, text: &str) -> Option<u64> {
         if lock(&self.0)
             .last

@@ -170,7 +170,8 @@ impl Queue {
         ensure!(
             self.is_declared() || self.arguments.is_empty(),
             InvalidInput,
-            "a bare name is never declared, so its arguments would do nothing; use Queue::quorum({name:?}) or Queue::classic({name:?})"
+            "a bare name is never declared, so its arguments would do nothing; \
+             use Queue::quorum({name:?}) or Queue::classic({name:?})"
         );
         Ok(())
     }

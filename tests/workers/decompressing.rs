@@ -1,7 +1,7 @@
 //! Consumes `work`, and prints the size of each body that reaches the listener.
 //!
-//! Its arguments are the broker's URL, the way to listen (`single`, `keyed` or `batch`), and perhaps a
-//! limit on decompression.
+//! Its arguments are the broker's URL, the way to listen (`single`, `keyed` or `batch`), and
+//! perhaps a limit on decompression.
 
 use std::time::Duration;
 

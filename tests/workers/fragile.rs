@@ -1,6 +1,7 @@
 //! A listener whose messages say how it fails: `abort` kills the process, and `fail` is retried.
 //!
-//! It prints `<body> <attempt>` before each call. `SETTINGS` holds its container's settings as TOML.
+//! It prints `<body> <attempt>` before each call. `SETTINGS` holds its container's settings as
+//! TOML.
 
 use std::env;
 

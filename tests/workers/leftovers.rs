@@ -1,4 +1,5 @@
-//! Uses the library, ends that use at SIGTERM, and prints the tasks, threads and sockets that remain.
+//! Uses the library, ends that use at SIGTERM, and prints the tasks, threads and sockets that
+//! remain.
 //!
 //! Its argument is the ending: `stop` the container, `close` the broker handle or `drop` them both.
 //! It waits for nothing without a limit, so it cannot outlive its test for long.

@@ -1,7 +1,8 @@
 //! The messages of a job.
 //!
 //! Each has a *stamp* at the start of its body: its number or, where latency is measured, the time
-//! of sending. Stamps and keys have a fixed width, so the scripted peer can overwrite them in place.
+//! of sending. Stamps and keys have a fixed width, so the scripted peer can overwrite them in
+//! place.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -20,7 +20,8 @@ use crate::{
 const CIRCUIT_POLL: Duration = Duration::from_millis(50);
 
 impl AsyncProcessingConsumer {
-    /// Fills the free slots. Returns when to look again, if the clock alone could change the answer.
+    /// Fills the free slots. Returns when to look again, if the clock alone could change the
+    /// answer.
     pub(super) fn start_calls(
         &mut self,
         consumer: &mut BlockingQueueConsumer,

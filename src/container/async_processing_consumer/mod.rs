@@ -106,7 +106,8 @@ impl AsyncProcessingConsumer {
         }
     }
 
-    /// The life of a message, on one channel. It ends with the worker's retirement or the channel's fault.
+    /// The life of a message, on one channel. It ends with the worker's retirement or the channel's
+    /// fault.
     async fn main_loop(&mut self, consumer: &mut BlockingQueueConsumer) -> Result<(), Error> {
         let mut alarm = pin!(sleep(Duration::ZERO));
         loop {
@@ -131,7 +132,9 @@ impl AsyncProcessingConsumer {
             let wake_at = [next_call, next_flush, in_transit].into_iter().flatten().min();
             tokio::select! {
                 biased;
-                Some((task, ending)) = self.errands.next(), if !self.errands.is_empty() => self.end_errand(Some(consumer), task, ending),
+                Some((task, ending)) = self.errands.next(), if !self.errands.is_empty() => {
+                    self.end_errand(Some(consumer), task, ending);
+                }
                 called = self.calls.next() => self.end_call(Some(consumer), called).await,
                 () = consumer.wait() => {}
                 () = ring(alarm.as_mut(), wake_at) => {}
@@ -162,7 +165,8 @@ impl AsyncProcessingConsumer {
         }
     }
 
-    /// Awaits `work` while the calls of a lost channel go on. Gives `None` if the worker must retire.
+    /// Awaits `work` while the calls of a lost channel go on. Gives `None` if the worker must
+    /// retire.
     async fn meanwhile<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(self.retiring.clone().run_until_cancelled_owned(work));
         loop {

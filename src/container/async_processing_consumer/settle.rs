@@ -74,8 +74,8 @@ impl AsyncProcessingConsumer {
         }
     }
 
-    /// Fills the buffer, and parks each delivery that has come back so often that the broker is about to
-    /// delete it.
+    /// Fills the buffer, and parks each delivery that has come back so often that the broker is
+    /// about to delete it.
     pub(super) fn receive(
         &mut self,
         consumer: &mut BlockingQueueConsumer,

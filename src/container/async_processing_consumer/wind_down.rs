@@ -14,8 +14,8 @@ const EMPTYING_LIMIT: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Course {
     Running,
-    /// Returning what it holds would break order, so until this instant it handles that, and withholds
-    /// the acks that would bring more.
+    /// Returning what it holds would break order, so until this instant it handles that, and
+    /// withholds the acks that would bring more.
     Emptying(Instant),
     /// It has cancelled its consumer, and handles the deliveries that it has.
     Draining,

@@ -166,9 +166,9 @@ impl BlockingQueueConsumer {
         self.early = self.inbox.next().await.ok();
     }
 
-    /// Moves what has arrived into the buffer. It stops to return a delivery that the broker is about
-    /// to delete, which must not wait its turn. It fails if the subscription is gone, and then nothing
-    /// in the buffer may reach the listener.
+    /// Moves what has arrived into the buffer. It stops to return a delivery that the broker is
+    /// about to delete, which must not wait its turn. It fails if the subscription is gone, and
+    /// then nothing in the buffer may reach the listener.
     pub(super) fn fill(&mut self, now: Instant) -> Result<Option<Received>, Error> {
         self.channel.check()?;
         while let Some(event) = self.early.take().or_else(|| self.inbox.try_next()) {
@@ -197,7 +197,8 @@ impl BlockingQueueConsumer {
                 inbound,
                 arrived: now,
             };
-            // A quorum queue gives out returned messages first, so one of those has overtaken nothing.
+            // A quorum queue gives out returned messages first, so one of those has overtaken
+            // nothing.
             if std::mem::take(&mut self.hand_back_next) && returns == 0 {
                 self.settle(received.receipt, Settlement::HandBack);
                 continue;
@@ -225,15 +226,16 @@ impl BlockingQueueConsumer {
         self.latest_returns.is_some_and(|returns| returns < self.feed.limits.suspect)
     }
 
-    /// A quorum queue puts what is returned behind what was returned before. So if an earlier, wider
-    /// channel may have returned more than this one has taken, closing would change the order.
+    /// A quorum queue puts what is returned behind what was returned before. So if an earlier,
+    /// wider channel may have returned more than this one has taken, closing would change the
+    /// order.
     pub(super) fn closing_would_reorder(&self, widest: u16) -> bool {
         self.latest_returns != Some(0)
             && (self.current.prefetch < widest || self.handover.is_some())
     }
 
-    /// Until when deliveries may still be on their way. A quorum queue takes those back on their own at
-    /// a cancel or a close, which puts them out of order.
+    /// Until when deliveries may still be on their way. A quorum queue takes those back on their
+    /// own at a cancel or a close, which puts them out of order.
     pub(super) fn expects_deliveries(&self, now: Instant) -> Option<Instant> {
         let ordered = self.feed.core.pipeline.is_ordered();
         Some(self.last_credit + TRANSIT_TIME)
@@ -327,8 +329,9 @@ impl BlockingQueueConsumer {
 
     /// Waits until the queue has taken our settlements, and what it sent before has arrived.
     ///
-    /// With 32 commands pending at a quorum queue, the broker keeps further acks in the channel, and a
-    /// close drops them. Subscribing goes through the queue's log, so its answer comes behind them.
+    /// With 32 commands pending at a quorum queue, the broker keeps further acks in the channel,
+    /// and a close drops them. Subscribing goes through the queue's log, so its answer comes behind
+    /// them.
     pub(super) async fn catch_up(&mut self) -> Result<(), Error> {
         self.flush(Instant::now());
         if self.last_burst.is_some_and(|burst| burst.elapsed() < 2 * BURST_TIME) {

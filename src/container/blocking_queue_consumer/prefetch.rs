@@ -15,8 +15,8 @@ use crate::{
 const HANDOVER_LIMIT: Duration = Duration::from_millis(250);
 const HANDOVER_PAUSE: Duration = Duration::from_secs(5);
 
-/// `basic.qos` affects only new consumers, so a new prefetch means a new consumer on the same channel.
-/// Until the old one is cancelled it gets no acks, and so no more deliveries.
+/// `basic.qos` affects only new consumers, so a new prefetch means a new consumer on the same
+/// channel. Until the old one is cancelled it gets no acks, and so no more deliveries.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Handover {
     pub(super) old: Subscription,
@@ -44,8 +44,8 @@ impl BlockingQueueConsumer {
         self.wake_queue().await
     }
 
-    /// An older classic queue picks its next single active consumer at a cancel, but delivers to it only
-    /// after the next publish or subscription. So this subscribes for a moment.
+    /// An older classic queue picks its next single active consumer at a cancel, but delivers to it
+    /// only after the next publish or subscription. So this subscribes for a moment.
     async fn wake_queue(&mut self) -> Result<(), Error> {
         if self.channel.broker_version() >= (4, 2) || self.feed.queue.is_quorum() {
             return Ok(());
@@ -73,8 +73,8 @@ impl BlockingQueueConsumer {
         Ok(())
     }
 
-    /// Cancelling a single active consumer lets a standby start, so the old consumer stays until all
-    /// that it was given has finished.
+    /// Cancelling a single active consumer lets a standby start, so the old consumer stays until
+    /// all that it was given has finished.
     pub(in crate::container) async fn advance_handover(
         &mut self,
         now: Instant,
@@ -93,7 +93,8 @@ impl BlockingQueueConsumer {
         if overtaken || retired.number != old.number { Ok(()) } else { self.wake_queue().await }
     }
 
-    /// Returns the buffer without breaking order, by moving to a new channel. Nothing may be running.
+    /// Returns the buffer without breaking order, by moving to a new channel. Nothing may be
+    /// running.
     ///
     /// The new consumer comes first, or an auto-delete queue would go with its messages. What it is
     /// given meanwhile may have overtaken the buffer, and goes back too.

@@ -10,7 +10,8 @@ use crate::{
     idempotency::{ClaimOutcome, expiry_millis, record, still_running},
 };
 
-/// PostgreSQL cannot index much more than 2,700 bytes, so a longer key than this is stored as a digest.
+/// PostgreSQL cannot index much more than 2,700 bytes, so a longer key than this is stored as a
+/// digest.
 const MAX_KEY: usize = 1024;
 
 /// A key as the table holds it.
@@ -30,7 +31,8 @@ impl RowKey {
     }
 }
 
-/// How a transaction ended. The error of the `sqlx::Result` round it leaves the connection in doubt.
+/// How a transaction ended. The error of the `sqlx::Result` round it leaves the connection in
+/// doubt.
 type Ending = Result<(), Failure>;
 
 impl<DB: InboxDatabase> Inbox<DB> {
@@ -95,8 +97,8 @@ async fn commit<DB: InboxDatabase>(
     key: Option<&RowKey>,
     delivery: &Delivery,
 ) -> sqlx::Result<Ending> {
-    // This runs even with no reply to store. Once a listener has ignored an error, PostgreSQL answers
-    // `COMMIT` by rolling back, and reports no error.
+    // This runs even with no reply to store. Once a listener has ignored an error, PostgreSQL
+    // answers `COMMIT` by rolling back, and reports no error.
     let intact = match key {
         Some(key) => {
             let bytes = [&key.bytes[..], &record::capture(delivery)];

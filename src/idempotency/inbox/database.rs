@@ -50,8 +50,8 @@ const POSTGRES: Dialect = Dialect {
     begin: "BEGIN",
     // `IF NOT EXISTS` alone fails when two sessions race.
     lock_set_up: Some("SELECT pg_advisory_xact_lock(hashtext('rabbit_listener_inbox'))"),
-    // The primary key is what makes it safe. The advisory lock only keeps a duplicate from holding a
-    // connection until the first call ends. A retention is cut to what a timestamp can hold.
+    // The primary key is what makes it safe. The advisory lock only keeps a duplicate from holding
+    // a connection until the first call ends. A retention is cut to what a timestamp can hold.
     insert: "INSERT INTO rabbit_listener_inbox (key, record, expires_at)
         SELECT $1, $2, now() + least($3, 1e14) * interval '1 millisecond'
         WHERE pg_try_advisory_xact_lock($4) ON CONFLICT (key) DO NOTHING",

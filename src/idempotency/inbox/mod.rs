@@ -46,7 +46,8 @@ pub struct Inbox<DB: InboxDatabase> {
     keys: Keys,
     retention: Duration,
     timeout: Duration,
-    /// SQLite's own wait for its write lock polls, is unfair, and takes a connection for each waiter.
+    /// SQLite's own wait for its write lock polls, is unfair, and takes a connection for each
+    /// waiter.
     writer: Option<Arc<Mutex<()>>>,
 }
 
@@ -54,8 +55,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
     /// The SQL that [`set_up`](Self::set_up) runs, for those who keep their own migrations.
     pub const SCHEMA: &'static str = DB::DIALECT.schema;
 
-    /// Keys belong to `consumer`, as with [`Idempotent::new`](super::Idempotent::new). Each running call
-    /// takes a connection from `pool`.
+    /// Keys belong to `consumer`, as with [`Idempotent::new`](super::Idempotent::new). Each running
+    /// call takes a connection from `pool`.
     pub fn new(consumer: impl AsRef<str>, pool: Pool<DB>) -> Self {
         Self {
             pool,
@@ -90,8 +91,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
         Self { retention, ..self }
     }
 
-    /// Sets how long the database has for each of the inbox's own steps, such as giving a connection or
-    /// committing. It does not limit the listener. The default is 5 seconds.
+    /// Sets how long the database has for each of the inbox's own steps, such as giving a
+    /// connection or committing. It does not limit the listener. The default is 5 seconds.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -107,7 +108,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
     /// # Errors
     /// If the database refuses, or does not answer in time.
     pub async fn set_up(&self) -> sqlx::Result<()> {
-        // Even when it exists, creating the index needs ownership, and waits for every running call.
+        // Even when it exists, creating the index needs ownership, and waits for every running
+        // call.
         if self.probe().await.is_ok() {
             return Ok(());
         }
@@ -126,8 +128,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
         Ok(())
     }
 
-    /// Deletes the keys of all consumers whose retention has passed, and returns how many. It works in
-    /// steps of 1,000 rows, so calls go on meanwhile, and several processes can prune at once.
+    /// Deletes the keys of all consumers whose retention has passed, and returns how many. It works
+    /// in steps of 1,000 rows, so calls go on meanwhile, and several processes can prune at once.
     ///
     /// # Errors
     /// If the database refuses, or does not answer in time. The earlier steps stay done.
@@ -187,7 +189,8 @@ impl<DB: InboxDatabase> Session<DB> {
 
 impl<DB: InboxDatabase> Drop for Session<DB> {
     fn drop(&mut self) {
-        // The pool pings a returned connection with no deadline, so a silent one would keep its place.
+        // The pool pings a returned connection with no deadline, so a silent one would keep its
+        // place.
         if !self.ended && !DB::DIALECT.embedded {
             self.connection.close_on_drop();
         }

@@ -80,7 +80,11 @@ proptest! {
     }
 
     #[test]
-    fn whatever_is_read_can_be_written_again(message in message(), at in any::<prop::sample::Index>(), byte in any::<u8>()) {
+    fn whatever_is_read_can_be_written_again(
+        message in message(),
+        at in any::<prop::sample::Index>(),
+        byte in any::<u8>(),
+    ) {
         let mut bytes = message.encode_properties().unwrap();
         *at.get_mut(&mut bytes) = byte;
         if let Some(read) = decode(&bytes) {

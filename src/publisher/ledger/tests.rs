@@ -36,10 +36,11 @@ proptest! {
     ) {
         let (mut ledger, mut random) = (Ledger::new(false), fastrand::Rng::with_seed(seed));
         let message = |index| Message::bytes(vec![index as u8]).with_id("same");
-        let mut answers: Vec<_> = (0..fates.len()).map(|i| submit(&mut ledger, message(i), STUCK)).collect();
+        let mut answers: Vec<_> =
+            (0..fates.len()).map(|i| submit(&mut ledger, message(i), STUCK)).collect();
 
         let mut ever_cut = false;
-while !ledger.is_empty() {
+        while !ledger.is_empty() {
             let mut written = Vec::new();
             while let Some(sent) = ledger.next_to_write(FRAME_MAX, Instant::now()) {
                 let message = sent.message.clone();
@@ -48,20 +49,34 @@ while !ledger.is_empty() {
             let closes_at = written.iter().position(|(_, fate, _)| *fate == Fate::CloseChannel);
             written.truncate(closes_at.unwrap_or(usize::MAX));
             for (_, _, message) in written.iter().filter(|(_, fate, _)| *fate == Fate::Return) {
-                let envelope = Envelope { tag: 0, consumer: 0, redelivered: false, destination: Destination::queue("q") };
+                let envelope = Envelope {
+                    tag: 0,
+                    consumer: 0,
+                    redelivered: false,
+                    destination: Destination::queue("q"),
+                };
                 ledger.returned(&Inbound { envelope, message: message.clone() });
             }
             // Confirms come in any order, and an ending channel loses some of them.
             random.shuffle(&mut written);
             let cut = random.u8(..8) == 0;
             ever_cut |= cut;
-if closes_at.is_none() && random.bool() { ledger.clear(); }
-let confirms = if cut || closes_at.is_some() { random.usize(..=written.len()) } else { written.len() };
+            if closes_at.is_none() && random.bool() {
+                ledger.clear();
+            }
+            let confirms = if cut || closes_at.is_some() {
+                random.usize(..=written.len())
+            } else {
+                written.len()
+            };
             for (tag, fate, _) in &written[..confirms] {
                 ledger.confirmed(*tag, false, *fate != Fate::Nack);
             }
             if cut || closes_at.is_some() {
-                ledger.channel_lost(&Error::new(if cut { ErrorKind::Connection } else { ErrorKind::NotFound }, "gone"));
+                ledger.channel_lost(&Error::new(
+                    if cut { ErrorKind::Connection } else { ErrorKind::NotFound },
+                    "gone",
+                ));
             }
         }
 

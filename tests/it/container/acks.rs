@@ -57,8 +57,8 @@ async fn a_busy_queue_is_acked_many_at_a_time() {
     assert!(proxy.sent("basic.ack").len() < 100);
 }
 
-/// The calls end as the stop begins, while the oldest delivery stays open. So each has an ack of its
-/// own, and a quorum queue falls behind them.
+/// The calls end as the stop begins, while the oldest delivery stays open. So each has an ack of
+/// its own, and a quorum queue falls behind them.
 async fn a_burst_of_acks_arrives(finish_buffered: bool) {
     let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
     let bodies = [numbered("unavailable", 0..1), numbered("hold", 1..601)].concat();

@@ -12,7 +12,8 @@ use crate::support::{Seen, builder, ms, setup};
 type Stage = NeedsListener<Seen<String>>;
 
 /// Sends five bad messages and a good one through a prefetch of two, first to calls on the worker's
-/// own task and then to spawned ones. Each bad one must be parked with an error that mentions `cause`.
+/// own task and then to spawned ones. Each bad one must be parked with an error that mentions
+/// `cause`.
 async fn five_are_parked(
     cause: &str,
     finish: impl Fn(ContainerBuilder<Stage>) -> ContainerBuilder<rabbit_listener::HasListener>,

@@ -6,8 +6,8 @@ use rabbit_listener::parked::ParkedMessage;
 use super::{distinct, listed, numbers, worker};
 use crate::support::{connect, ms};
 
-/// Puts a killer among `innocents`, and restarts `replicas` processes until the queue is worked off.
-/// Returns how often the killer was called, and what is parked.
+/// Puts a killer among `innocents`, and restarts `replicas` processes until the queue is worked
+/// off. Returns how often the killer was called, and what is parked.
 async fn restart_loop(
     rabbit: &Rabbit,
     innocents: usize,

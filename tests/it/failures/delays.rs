@@ -169,7 +169,8 @@ async fn the_count_travels_between_processes_with_messages_that_look_alike() {
     let settings = "retry = { in_process = [], delayed = ['1h', '2h'] }";
     rabbit.publish_many("orders", ["fail"; 4]).await;
 
-    // Each attempt has two new processes, and the test ends each wait by moving the messages itself.
+    // Each attempt has two new processes, and the test ends each wait by moving the messages
+    // itself.
     for (attempt, next) in [(1, "orders.delay.3600s"), (2, "orders.delay.7200s"), (3, "orders.dlq")]
     {
         let mut replicas = [worker(&rabbit, settings), worker(&rabbit, settings)];

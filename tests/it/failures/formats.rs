@@ -1,4 +1,5 @@
-//! What the library leaves on the broker. Other versions and other tools read it, so it must not change.
+//! What the library leaves on the broker. Other versions and other tools read it, so it must not
+//! change.
 
 use harness::{FRAME_MAX, RawProperties, RawTable, json, lapin::types::AMQPValue};
 use rabbit_listener::RetryPolicy;

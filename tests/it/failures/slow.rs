@@ -108,7 +108,8 @@ async fn a_slow_listener_buffers_nothing_and_leaves_the_backlog_to_a_later_repli
     rabbit.publish_many("orders", numbers(0..200)).await;
     let (_slow, by_slow) = slow_for(&broker, 0..200).await;
     by_slow.at_least(2).await;
-    // So no delivery waits for anything but its own call, which is all that a consumer timeout sees.
+    // So no delivery waits for anything but its own call, which is all that a consumer timeout
+    // sees.
     assert!(rabbit.unacked().await <= 1);
 
     let by_fast = Seen::new();

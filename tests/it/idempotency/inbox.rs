@@ -65,8 +65,8 @@ pub(super) struct Database<DB: Sql, Server> {
     pub(super) probe: Probe,
 }
 
-/// Writes its body to `effects`, runs the `sql` header, and then does as a [`Probe`] does. The errors of
-/// the `ignore` header's SQL are ignored.
+/// Writes its body to `effects`, runs the `sql` header, and then does as a [`Probe`] does. The
+/// errors of the `ignore` header's SQL are ignored.
 async fn write<DB: Sql>(
     tx: &mut DB::Connection,
     State(probe): State<Probe>,

@@ -80,7 +80,8 @@ async fn messages_wait_out_a_database_that_stops_in_the_middle_of_their_calls() 
     let db = on(Postgres::private().await).await;
     db.desk().await;
     let desk = db.desk_with(&db.inbox().with_timeout(ms(500)));
-    // The first meets the outage in its own SQL, the second at its commit, and the third at its start.
+    // The first meets the outage in its own SQL, the second at its commit, and the third at its
+    // start.
     let mut calls = vec![
         desk.start(message("a", "hold a").with_header("sql", "SELECT 1")),
         desk.start(message("b", "hold b")),

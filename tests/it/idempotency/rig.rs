@@ -82,7 +82,8 @@ impl Probe {
         Desk::new(self.behind(once, testing::builder()))
     }
 
-    /// Waits for more failures than the default policy has attempts, so a retry would have parked it.
+    /// Waits for more failures than the default policy has attempts, so a retry would have parked
+    /// it.
     pub(super) async fn until_held_for(&self, reason: &str) {
         eventually(&format!("five attempts have failed with {reason:?}"), || async {
             self.failures.all().iter().filter(|failure| failure.contains(reason)).count() >= 5

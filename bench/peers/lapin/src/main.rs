@@ -29,6 +29,10 @@ async fn compete(job: &Job, meter: &Meter) -> Result<()> {
         (Work::Send, "pipeline") => pipeline(&channel, job, meter).await?,
         _ => return Err(job.unsupported()),
     }
+    // A quorum queue can drop a burst of acks that a close follows directly.
+    for consumer in deliveries.iter() {
+        channel.basic_cancel(consumer.tag(), Default::default()).await?;
+    }
     channel.close(200, "done".into()).await?;
     Ok(connection.close(200, "done".into()).await?)
 }
