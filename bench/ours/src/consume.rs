@@ -62,7 +62,7 @@ pub async fn configure(
         }
         (_, "default") => builder.listener(Empty(meter)),
         (_, "prefetch-1000") => builder.prefetch(1000).listener(Empty(meter)),
-(_, "json") => builder.handler(order),
+        (_, "json") => builder.handler(order),
         (_, "router") => builder.handler(
             Router::by_type().route("order.cancelled", order).route("order.placed", order),
         ),

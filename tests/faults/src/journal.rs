@@ -27,6 +27,8 @@ pub struct Attempt {
     pub began: Time,
     pub ended: Time,
     pub outcome: Outcome,
+    /// For a call, how often the broker had had the message returned.
+    pub returns: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +119,6 @@ impl Journal {
 
     /// Notes an attempt that ends now.
     pub fn note(&self, number: u64, began: Time, outcome: Outcome) {
-        self.write(&Attempt { number, began, ended: now(), outcome });
+        self.write(&Attempt { number, began, ended: now(), outcome, returns: 0 });
     }
 }

@@ -34,6 +34,8 @@ pub struct Record {
     pub outages: Vec<Outage>,
     /// The numbers in the parking queues.
     pub parked: Vec<u64>,
+    /// Still in their queues after the workers have stopped.
+    pub left: Vec<u64>,
     /// Hangs and crashes.
     pub incidents: Vec<String>,
 }
@@ -202,7 +204,7 @@ impl Run<'_> {
     }
 
     async fn wind_down(&mut self) {
-        let Self { members, cluster, record, .. } = self;
+        let Self { members, cluster, record, folder, .. } = self;
         let (publisher, workers) = members.split_last_mut().expect("a publisher");
         record.incidents.extend(stop(publisher).await.err());
         // A standby that has died leaves no other trace.
@@ -219,15 +221,23 @@ impl Run<'_> {
                     return false;
                 }
             }
-            cluster.unacked().await == 0
+            // A message between two attempts is in no queue, but its next call comes within this time.
+            let journalled = || QUEUES.map(|queue| Series::calls(queue).bytes(folder));
+            let before = journalled();
+            sleep(Duration::from_millis(2500)).await;
+            journalled() == before
         };
         record.incidents.extend(until("the queues are not empty", empty).await.err());
         for worker in workers {
             record.incidents.extend(stop(worker).await.err());
         }
-        for queue in parking_queues() {
-            let copies = cluster.drain(&queue).await;
-            record.parked.extend(copies.iter().filter_map(|copy| traffic::number(&copy.data)));
+        for (queues, found) in
+            [(parking_queues(), &mut record.parked), (QUEUES.map(str::to_owned), &mut record.left)]
+        {
+            for queue in queues {
+                let messages = cluster.drain(&queue).await;
+                found.extend(messages.iter().filter_map(|message| traffic::number(&message.data)));
+            }
         }
     }
 }

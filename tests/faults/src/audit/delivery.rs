@@ -24,6 +24,7 @@ pub(super) fn loss(sends: &[Attempt], calls: &[Attempt], record: &Record) -> Che
     let parked: HashSet<_> = record.parked.iter().copied().collect();
     let mut lost: Vec<_> =
         confirmed.difference(&handled).copied().filter(|number| !parked.contains(number)).collect();
+    let mut left: Vec<_> = lost.extract_if(.., |number| record.left.contains(number)).collect();
     let healthy = parked.iter().filter(|&&number| !Fate::of(number, record.seed).is_poison());
     let mut lines = vec![
         format!(
@@ -41,11 +42,19 @@ pub(super) fn loss(sends: &[Attempt], calls: &[Attempt], record: &Record) -> Che
         ),
     ];
     lines.extend(examples("lost", &mut lost));
-    Check { name: "loss", passed: lost.is_empty() && !confirmed.is_empty(), lines }
+    lines.extend(examples("still in their queue", &mut left));
+    Check {
+        name: "loss",
+        passed: lost.is_empty() && left.is_empty() && !confirmed.is_empty(),
+        lines,
+    }
 }
 
 /// A redelivery steps back, so order is judged by the first success of each message, in whichever
 /// run of a worker. A message whose send failed has lost its place, and is left out.
+///
+/// A quorum queue puts a message that is returned a second time behind those returned only once. No
+/// client can undo that, so these are counted apart.
 pub(super) fn order(sends: &[Attempt], mut runs: Vec<Vec<Attempt>>) -> Check {
     let mut overlapping = Vec::new();
     for run in &mut runs {
@@ -56,13 +65,16 @@ pub(super) fn order(sends: &[Attempt], mut runs: Vec<Vec<Attempt>>) -> Check {
     }
 
     let mut calls = runs.concat();
-    calls.sort_by_key(|call| call.ended);
+    // By their starts, since a call can outlive its connection and end after the next worker has begun.
+    calls.sort_by_key(|call| call.began);
     let resent = numbers(Outcome::Failed, sends);
     let (mut seen, mut highest, mut overtaken) = (HashSet::new(), HashMap::new(), Vec::new());
-    for &Attempt { number, .. } in with(Outcome::Done, &calls) {
+    let mut moved_by_broker = 0;
+    for &Attempt { number, returns, .. } in with(Outcome::Done, &calls) {
         if !resent.contains(&number) && seen.insert(number) {
             let highest = highest.entry(key(number)).or_insert(number);
-            overtaken.extend((number < *highest).then_some(number));
+            overtaken.extend((number < *highest && returns < 2).then_some(number));
+            moved_by_broker += usize::from(number < *highest && returns >= 2);
             *highest = number.max(*highest);
         }
     }
@@ -73,6 +85,9 @@ pub(super) fn order(sends: &[Attempt], mut runs: Vec<Vec<Attempt>>) -> Check {
         overlapping.len(),
         resent.len()
     )];
+    lines.push(format!(
+        "{moved_by_broker} more came out of order from the broker, after a second return"
+    ));
     lines.extend(examples("overtaken", &mut overtaken));
     lines.extend(examples("overlapping", &mut overlapping));
     let passed = overtaken.is_empty() && overlapping.is_empty() && !seen.is_empty();
@@ -91,6 +106,7 @@ mod tests {
             began: 2 * time,
             ended: 2 * time + 1,
             outcome: Outcome::Done,
+            returns: 0,
         };
         (0..).zip(places).map(attempt).collect()
     }
@@ -106,6 +122,15 @@ mod tests {
     fn a_redelivery_keeps_order_and_overtaking_does_not() {
         assert!(order(&[], vec![done(&[0, 1, 2, 1, 2, 3])]).passed);
         assert!(!order(&[], vec![done(&[0, 2, 1, 2, 3])]).passed);
+    }
+
+    #[test]
+    fn only_a_second_return_excuses_a_late_message() {
+        for (returns, excused) in [(1, false), (2, true)] {
+            let mut calls = done(&[1, 0]);
+            calls[1].returns = returns;
+            assert_eq!(order(&[], vec![calls]).passed, excused);
+        }
     }
 
     #[test]

@@ -10,7 +10,7 @@ use rabbit_listener::{
 use super::{Post, READY};
 use crate::{
     Options,
-    journal::{Journal, Outcome, Series, now},
+    journal::{Attempt, Journal, Outcome, Series, now},
     traffic::{self, Fate, ORDERED, QUEUES, SHARED},
 };
 
@@ -64,7 +64,14 @@ impl MessageListener for Listener {
             (Fate::PanicsOnce, true) | (Fate::AlwaysPanics, _) => (Outcome::Panicked, Ok(())),
             _ => (Outcome::Done, Ok(())),
         };
-        self.journals[delivery.queue()].note(number, began, outcome);
+        let returns = delivery.headers().get_int("x-delivery-count").unwrap_or(0);
+        self.journals[delivery.queue()].write(&Attempt {
+            number,
+            began,
+            ended: now(),
+            outcome,
+            returns,
+        });
         if outcome == Outcome::Panicked {
             // Unlike `panic!`, this prints nothing, so that a real panic stands out.
             panic::resume_unwind(Box::new("as planned"));
