@@ -34,8 +34,6 @@ pub struct Record {
     pub outages: Vec<Outage>,
     /// The numbers in the parking queues.
     pub parked: Vec<u64>,
-    /// Still in their queues after the workers have stopped.
-    pub left: Vec<u64>,
     /// Hangs and crashes.
     pub incidents: Vec<String>,
 }
@@ -231,13 +229,15 @@ impl Run<'_> {
         for worker in workers {
             record.incidents.extend(stop(worker).await.err());
         }
-        for (queues, found) in
-            [(parking_queues(), &mut record.parked), (QUEUES.map(str::to_owned), &mut record.left)]
-        {
-            for queue in queues {
-                let messages = cluster.drain(&queue).await;
-                found.extend(messages.iter().filter_map(|message| traffic::number(&message.data)));
-            }
+        for queue in QUEUES {
+            let left = cluster.ready(queue).await;
+            record
+                .incidents
+                .extend((left > 0).then(|| format!("{left} messages are left in {queue}")));
+        }
+        for queue in parking_queues() {
+            let copies = cluster.drain(&queue).await;
+            record.parked.extend(copies.iter().filter_map(|copy| traffic::number(&copy.data)));
         }
     }
 }

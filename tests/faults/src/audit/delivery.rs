@@ -24,7 +24,6 @@ pub(super) fn loss(sends: &[Attempt], calls: &[Attempt], record: &Record) -> Che
     let parked: HashSet<_> = record.parked.iter().copied().collect();
     let mut lost: Vec<_> =
         confirmed.difference(&handled).copied().filter(|number| !parked.contains(number)).collect();
-    let mut left: Vec<_> = lost.extract_if(.., |number| record.left.contains(number)).collect();
     let healthy = parked.iter().filter(|&&number| !Fate::of(number, record.seed).is_poison());
     let mut lines = vec![
         format!(
@@ -42,12 +41,7 @@ pub(super) fn loss(sends: &[Attempt], calls: &[Attempt], record: &Record) -> Che
         ),
     ];
     lines.extend(examples("lost", &mut lost));
-    lines.extend(examples("still in their queue", &mut left));
-    Check {
-        name: "loss",
-        passed: lost.is_empty() && left.is_empty() && !confirmed.is_empty(),
-        lines,
-    }
+    Check { name: "loss", passed: lost.is_empty() && !confirmed.is_empty(), lines }
 }
 
 /// A redelivery steps back, so order is judged by the first success of each message, in whichever
