@@ -170,7 +170,9 @@ async fn a_cut_between_the_confirm_and_the_ack_adds_one_copy_with_the_same_id() 
 
 #[tokio::test]
 async fn a_parking_queue_that_never_confirms_holds_up_no_other_queue() {
-    let ((rabbit, broker), script) = (setup().await, Script::new());
+    // A suspended queue would also hold up the other tests' listings.
+    let (rabbit, script) = (Rabbit::exclusive().await, Script::new());
+    let broker = connect(rabbit.url()).await;
     rabbit.declare_quorum("dead.dlq").await;
     let suspend = format!(
         r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{}">>, queue, <<"dead.dlq">>)),
