@@ -59,6 +59,10 @@ mod retry;
 
 pub mod parked;
 
+mod protocol;
+
+mod consumer;
+
 mod container;
 
 pub mod idempotency;

@@ -27,7 +27,7 @@ use crate::{
     AckMode, Broker, BrokerSettings, ContainerBuilder, Destination, Error, HasListener,
     ListenerContainer, Message, Queue,
     amqp::{Envelope, Inbound},
-    container::pipeline::{Item, Pipeline},
+    consumer::pipeline::{Item, Pipeline},
     listener::Source,
     retry::Decision,
     util::Backoff,

@@ -1,4 +1,4 @@
-//! The only place that names lapin.
+//! The transport: `wire` owns the socket, and `control` is all that names lapin.
 //!
 //! lapin runs the conversation: the handshake, channels, declarations, `basic.qos`, `basic.consume`
 //! and heartbeats. It does so through a pipe, because the transport guard owns the socket. The
@@ -6,26 +6,21 @@
 //! and publishes join the stream behind it. So no message can fail lapin's parser, no message
 //! crosses to lapin's thread, and dropping the socket ends any wait.
 
-mod channel;
-mod connection;
-mod declare;
-mod dial;
-mod fault;
-mod frames;
-mod guard;
-mod outbox;
-mod runtime;
-mod socket;
-mod tls;
+mod control;
+mod wire;
 
 #[cfg(fuzzing)]
-pub(crate) use self::guard::split_stream;
+pub(crate) use self::wire::guard::split_stream;
 pub(crate) use self::{
-    channel::{Channel, ConsumeOptions, Inbox},
-    connection::{Connection, Login, Tuning},
-    dial::Endpoint,
-    frames::{FRAME_HEADROOM, Frames, check_header_size},
-    guard::{ChannelEvent, Envelope, Inbound},
-    socket::OnBlocked,
-    tls::{Pem, TlsConnector, client_config},
+    control::{
+        channel::{Channel, ConsumeOptions, Inbox},
+        connection::{Connection, Login, Tuning},
+    },
+    wire::{
+        dial::Endpoint,
+        frames::{FRAME_HEADROOM, Frames, check_header_size},
+        guard::{ChannelEvent, Envelope, Inbound},
+        socket::OnBlocked,
+        tls::{Pem, TlsConnector, client_config},
+    },
 };

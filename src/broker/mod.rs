@@ -11,7 +11,7 @@ pub use self::topology::QueueInfo;
 use crate::{
     Error,
     connection::{BrokerSettings, Connector, Link},
-    publisher::{Outlets, Publisher},
+    publisher::{Publisher, PublishingConnections},
     telemetry::{Event, Events},
     util::persist,
 };
@@ -25,7 +25,7 @@ pub struct Broker(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) admin: Link,
-    pub(crate) outlets: Arc<Outlets>,
+    pub(crate) publishing: Arc<PublishingConnections>,
     pub(crate) events: Events,
     /// Tells the running containers to stop.
     pub(crate) closing: CancellationToken,
@@ -49,7 +49,7 @@ impl Broker {
         let (connector, events) = (Arc::new(Connector::new(settings)?), Events::new());
         Ok(Self(Arc::new(Shared {
             admin: Link::new(&connector, "admin"),
-            outlets: Arc::new(Outlets::new(&connector, &events)),
+            publishing: Arc::new(PublishingConnections::new(&connector, &events)),
             events,
             closing: CancellationToken::new(),
             containers: TaskTracker::new(),
@@ -62,7 +62,7 @@ impl Broker {
 
     /// A publisher with the default settings.
     pub fn publisher(&self) -> Publisher {
-        Publisher::new(Arc::clone(&self.0.outlets))
+        Publisher::new(Arc::clone(&self.0.publishing))
     }
 
     /// The events of this broker and of its containers, until it is closed. A subscriber that falls
@@ -79,7 +79,7 @@ impl Broker {
         shared.closing.cancel();
         shared.containers.close();
         shared.containers.wait().await;
-        tokio::join!(shared.outlets.close(), shared.admin.close());
+        tokio::join!(shared.publishing.close(), shared.admin.close());
     }
 }
 

@@ -2,19 +2,17 @@
 
 use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 
-use super::{
-    Consumers, ContainerSettings, ListenerContainer,
-    pipeline::{Endpoint, KeyFn, Pipeline},
-    schedule::Key,
-};
+use super::{Consumers, ContainerSettings, ListenerContainer};
 use crate::{
     Error,
     broker::Broker,
+    consumer::pipeline::{Endpoint, KeyFn, Pipeline},
     error::ensure,
     listener::{
         AckMode, BatchHandler, BatchListener, Delivery, Handler, MessageListener, Middleware, batch,
     },
     message::Destination,
+    protocol::schedule::Key,
     retry::{CircuitBreaker, RetryPolicy},
     topology::{Binding, Declaration, Queue, Target},
 };
@@ -48,14 +46,14 @@ struct Parts {
 
 /// A builder's parts, checked.
 pub(crate) struct Blueprint {
-    pub(super) broker: Broker,
+    pub(crate) broker: Broker,
     pub(crate) pipeline: Pipeline,
     pub(crate) queues: Vec<Queue>,
-    pub(super) topology: Vec<Declaration>,
+    pub(crate) topology: Vec<Declaration>,
 }
 
 impl ContainerBuilder {
-    pub(super) fn new(broker: &Broker) -> Self {
+    pub(crate) fn new(broker: &Broker) -> Self {
         let (broker, settings) = (broker.clone(), ContainerSettings::default());
         let parts = Parts {
             broker,

@@ -141,7 +141,7 @@ impl Default for ContainerSettings {
 
 /// A number of workers, or a range of them: `4` or `2..=8`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Consumers(pub(super) RangeInclusive<usize>);
+pub struct Consumers(pub(crate) RangeInclusive<usize>);
 
 impl From<usize> for Consumers {
     fn from(count: usize) -> Self {
@@ -157,9 +157,9 @@ impl From<RangeInclusive<usize>> for Consumers {
 
 /// What the listener's code adds to the settings.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Shape {
-    pub(super) batched: bool,
-    pub(super) keyed: bool,
+pub(crate) struct Shape {
+    pub(crate) batched: bool,
+    pub(crate) keyed: bool,
 }
 
 macro_rules! require {
@@ -170,11 +170,11 @@ macro_rules! require {
 
 impl ContainerSettings {
     /// The deliveries in one call.
-    pub(super) fn call_size(&self, shape: Shape) -> usize {
+    pub(crate) fn call_size(&self, shape: Shape) -> usize {
         if shape.batched { self.batch_size } else { 1 }
     }
 
-    pub(super) fn check(&self, shape: Shape) -> Result<(), Error> {
+    pub(crate) fn check(&self, shape: Shape) -> Result<(), Error> {
         self.check_consumers(&self.consumers, shape)?;
         require!(self.in_flight > 0, "`in_flight` must be at least 1");
         require!(self.batch_size > 0, "`batch_size` must be at least 1");
@@ -227,7 +227,7 @@ impl ContainerSettings {
         Ok(())
     }
 
-    pub(super) fn check_consumers(
+    pub(crate) fn check_consumers(
         &self,
         consumers: &RangeInclusive<usize>,
         shape: Shape,
@@ -245,7 +245,7 @@ impl ContainerSettings {
         Ok(())
     }
 
-    pub(super) fn check_queue(&self, queue: &Queue, others: &[Queue]) -> Result<(), Error> {
+    pub(crate) fn check_queue(&self, queue: &Queue, others: &[Queue]) -> Result<(), Error> {
         let name = queue.name();
         queue.check()?;
         require!(others.iter().all(|other| other.name() != name), "queue {name:?} is listed twice");

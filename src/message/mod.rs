@@ -6,6 +6,7 @@ mod destination;
 mod fragments;
 mod headers;
 mod quality;
+pub(crate) mod stored;
 mod text;
 mod value;
 pub(crate) mod wire;

@@ -67,7 +67,7 @@ impl<'a> Reader<'a> {
         let (queue, number) = (self.queue, self.consumer);
         let options =
             ConsumeOptions { queue, tag: TAG, number, prefetch: Some(size), ..Default::default() };
-        self.channel.consume(&mut self.inbox, options).await?;
+        self.channel.consume(options).await?;
         self.unflushed = false;
 
         let mut page = Vec::with_capacity(size.into());
@@ -88,7 +88,7 @@ impl<'a> Reader<'a> {
             }
         }
         // Before any ack, which would let the broker send more.
-        self.channel.cancel(&mut self.inbox, TAG, number).await?;
+        self.channel.cancel(TAG, number).await?;
         while let Some(event) = self.inbox.try_next() {
             self.take(event, &mut page)?;
         }

@@ -11,7 +11,7 @@ use crate::{
     error::ensure,
     listener::delivery_count,
     message::{DELIVERY_COUNT, Destination, Message, unique_id},
-    publisher::Lane,
+    publisher::ConfirmChannel,
     retry::{copy, queues::parking_queue_name},
 };
 
@@ -31,7 +31,7 @@ pub(super) struct Scan {
     parked: Parked,
     parking_queue: String,
     job: Job,
-    lane: Lane,
+    channel: ConfirmChannel,
     id: String,
     stop: CancellationToken,
     progress: Progress,
@@ -64,8 +64,9 @@ impl Scan {
         let parking_queue =
             parked.parking_queue.clone().unwrap_or_else(|| parking_queue_name(&parked.queue));
         let (id, progress) = (unique_id(), Progress::default());
-        let lane = parked.broker.0.outlets.container_lane();
-        let scan = Self { parked, lane, parking_queue, job, id, stop, progress, renewing: false };
+        let channel = parked.broker.0.publishing.container_channel();
+        let scan =
+            Self { parked, channel, parking_queue, job, id, stop, progress, renewing: false };
         match tasks.spawn(scan.finish()).await.map_err(|error| error.try_into_panic()) {
             Ok(outcome) => outcome,
             Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -215,7 +216,7 @@ impl Scan {
         if copies.iter().all(Option::is_none) {
             return Ok(());
         }
-        let frame_max = self.lane.frame_max().await?;
+        let frame_max = self.channel.frame_max().await?;
         let send = async |copy: Message| {
             self.send(queue, copy::fit(copy.with_header(SCAN, &self.id), frame_max)?).await
         };
@@ -231,10 +232,10 @@ impl Scan {
 
     async fn send(&self, queue: &str, message: Message) -> Result<(), Error> {
         let broker = &self.parked.broker;
-        let lane = &self.lane;
-        timeout(broker.settings().timeout, lane.send(Destination::queue(queue), message))
+        let channel = &self.channel;
+        timeout(broker.settings().timeout, channel.send(Destination::queue(queue), message))
             .await
-            .unwrap_or_else(|_| Err(lane.delay()))
+            .unwrap_or_else(|_| Err(channel.delay()))
     }
 }
 

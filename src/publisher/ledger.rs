@@ -1,4 +1,4 @@
-//! Decides what a lane writes next, and what each confirm, return and closed channel means for
+//! Decides what a channel writes next, and what each confirm, return and closed channel means for
 //! each message. It does no I/O.
 
 use std::{

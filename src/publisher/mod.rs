@@ -1,10 +1,10 @@
 //! Confirmed sends, and request and reply.
 
+mod confirm_channel;
+mod connections;
 mod error;
-mod lane;
 mod ledger;
 mod outgoing;
-mod outlets;
 
 use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
 
@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 use tracing::Span;
 
 pub use self::error::SendError;
-pub(crate) use self::{lane::Lane, outlets::Outlets};
-use self::{lane::WINDOW_MESSAGES, outgoing::Answer};
+pub(crate) use self::{confirm_channel::ConfirmChannel, connections::PublishingConnections};
+use self::{confirm_channel::WINDOW_MESSAGES, outgoing::Answer};
 use crate::{
     Error, ErrorKind,
     message::{DIRECT_REPLY_TO, DeliveryMode, Destination, Message, Priority, unique_id},
@@ -41,7 +41,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Publisher {
-    outlets: Arc<Outlets>,
+    publishing: Arc<PublishingConnections>,
     destination: Option<Arc<Destination>>,
     delivery_mode: Option<DeliveryMode>,
     priority: Option<Priority>,
@@ -49,7 +49,7 @@ pub struct Publisher {
     timeout: Duration,
 }
 
-/// A message that has its place in a lane's order.
+/// A message that has its place in a channel's order.
 struct Submitted {
     id: String,
     span: Span,
@@ -57,10 +57,10 @@ struct Submitted {
 }
 
 impl Publisher {
-    pub(crate) fn new(outlets: Arc<Outlets>) -> Self {
+    pub(crate) fn new(publishing: Arc<PublishingConnections>) -> Self {
         Self {
-            timeout: outlets.timeout,
-            outlets,
+            timeout: publishing.timeout,
+            publishing,
             destination: None,
             delivery_mode: None,
             priority: None,
@@ -113,7 +113,7 @@ impl Publisher {
     ) -> Result<String, SendError> {
         let (_call, refusal) = self.begin();
         let (destination, message) = self.prepare(destination.into(), message, refusal)?;
-        let submitted = self.submit(&self.outlets.sends, destination, message).await;
+        let submitted = self.submit(&self.publishing.sends, destination, message).await;
         self.finish(submitted).await.map(|(id, _)| id)
     }
 
@@ -138,7 +138,7 @@ impl Publisher {
             {
                 pending.push_back(match self.prepare(destination.clone(), message, refusal) {
                     Ok((destination, message)) => {
-                        Ok(self.submit(&self.outlets.sends, destination, message).await)
+                        Ok(self.submit(&self.publishing.sends, destination, message).await)
                     }
                     Err(error) => Err(error),
                 });
@@ -176,8 +176,8 @@ impl Publisher {
         message.reply_to = Some(DIRECT_REPLY_TO.into());
         // A request that reaches no queue can have no reply.
         let destination = Destination { mandatory: true, ..destination };
-        let lane = self.outlets.request_lane(&destination.exchange);
-        let (_, reply) = self.finish(self.submit(&lane, destination, message).await).await?;
+        let channel = self.publishing.request_channel(&destination.exchange);
+        let (_, reply) = self.finish(self.submit(&channel, destination, message).await).await?;
         let mut reply = *reply.unwrap_or_default();
         reply.correlation_id = callers_id.or(reply.correlation_id);
         reply.decompressed()
@@ -185,7 +185,7 @@ impl Publisher {
 
     /// Makes closing the broker wait for this call, or gives the reason to refuse it.
     fn begin(&self) -> (impl Sized + use<>, Option<&'static str>) {
-        let calls = &self.outlets.calls;
+        let calls = &self.publishing.calls;
         (calls.token(), calls.is_closed().then_some("the broker handle is closed"))
     }
 
@@ -211,29 +211,29 @@ impl Publisher {
                 "no destination is set on the send, the message or the publisher",
             ),
         };
-        self.outlets.meters().count(Some(error.kind()));
+        self.publishing.meters().count(Some(error.kind()));
         Err(SendError::new(error, message))
     }
 
     async fn submit(
         &self,
-        lane: &Lane,
+        channel: &ConfirmChannel,
         destination: Destination,
         mut message: Message,
     ) -> Submitted {
         let span = telemetry::send_span(&destination, &message);
         telemetry::inject(&span, &mut message.headers);
         let id = message.id().unwrap_or_default().to_owned();
-        Submitted { id, span, answer: lane.submit(destination, message, self.timeout).await }
+        Submitted { id, span, answer: channel.submit(destination, message, self.timeout).await }
     }
 
     async fn finish(
         &self,
         Submitted { id, span, answer }: Submitted,
     ) -> Result<(String, Option<Box<Message>>), SendError> {
-        let answer = lane::receive(answer).await;
+        let answer = confirm_channel::receive(answer).await;
         let failure = answer.as_ref().err().map(SendError::kind);
-        self.outlets.meters().count(failure);
+        self.publishing.meters().count(failure);
         failure.inspect(|kind| telemetry::record_error(&span, tracing::field::debug(kind)));
         answer.map(|reply| (id, reply))
     }

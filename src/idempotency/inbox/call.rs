@@ -33,7 +33,7 @@ impl RowKey {
 
 /// How a transaction ended. The error of the `sqlx::Result` round it leaves the connection in
 /// doubt.
-type Ending = Result<(), Failure>;
+type Handled = Result<(), Failure>;
 
 impl<DB: InboxDatabase> Inbox<DB> {
     pub(super) async fn call<Args: FromDelivery<S>, S: Sync>(
@@ -96,7 +96,7 @@ async fn commit<DB: InboxDatabase>(
     mut transaction: Transaction<'_, DB>,
     key: Option<&RowKey>,
     delivery: &Delivery,
-) -> sqlx::Result<Ending> {
+) -> sqlx::Result<Handled> {
     // This runs even with no reply to store. Once a listener has ignored an error, PostgreSQL
     // answers `COMMIT` by rolling back, and reports no error.
     let intact = match key {

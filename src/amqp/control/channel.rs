@@ -1,0 +1,208 @@
+//! One AMQP channel. Nothing is written for it once it has ended, so a delivery tag cannot reach a
+//! later channel with the same number.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use lapin::{
+    options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, ConfirmSelectOptions},
+    types::{FieldTable, ShortString},
+};
+use tokio::sync::mpsc;
+
+use super::connection::call;
+use crate::{
+    Error, ErrorKind,
+    amqp::{
+        ChannelEvent, Frames,
+        wire::socket::{Liveness, Socket},
+    },
+    error::ensure,
+    message::Text,
+    util::lock,
+};
+
+/// Dropping it closes the channel, without waiting for the broker.
+pub(crate) struct Channel {
+    pub(super) lapin: lapin::Channel,
+    pub(super) socket: Arc<Socket>,
+    pub(super) liveness: Arc<Liveness>,
+    pub(super) frame_max: usize,
+    pub(super) call_limit: Duration,
+    /// lapin cancels a consumer whose handle is dropped. Their deliveries come through the inbox.
+    pub(super) consumers: Mutex<Vec<lapin::Consumer>>,
+}
+
+/// What the broker sends on a channel: a bounded buffer that the socket's task fills.
+pub(crate) struct Inbox {
+    reads: mpsc::Receiver<Vec<ChannelEvent>>,
+    /// What is left of the latest read.
+    events: std::vec::IntoIter<ChannelEvent>,
+    liveness: Arc<Liveness>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ConsumeOptions<'a> {
+    pub(crate) queue: &'a str,
+    /// The consumer's tag is this, a dash and its number.
+    pub(crate) tag: &'a str,
+    pub(crate) number: u32,
+    /// `None` consumes without acks.
+    pub(crate) prefetch: Option<u16>,
+    pub(crate) exclusive: bool,
+    pub(crate) priority: i32,
+}
+
+impl Inbox {
+    pub(super) fn new(reads: mpsc::Receiver<Vec<ChannelEvent>>, liveness: Arc<Liveness>) -> Self {
+        Self { reads, events: Default::default(), liveness }
+    }
+
+    /// The next event. After the last one of a channel that has ended, the cause.
+    pub(crate) async fn next(&mut self) -> Result<ChannelEvent, Error> {
+        loop {
+            if let Some(event) = self.events.next() {
+                return Ok(event);
+            }
+            match self.reads.recv().await {
+                Some(read) => self.events = read.into_iter(),
+                None => return Err(self.liveness.ended().await),
+            }
+        }
+    }
+
+    pub(crate) fn try_next(&mut self) -> Option<ChannelEvent> {
+        if self.events.len() == 0 {
+            self.events = self.reads.try_recv().ok()?.into_iter();
+        }
+        self.events.next()
+    }
+}
+
+impl Channel {
+    /// Fails with the cause if the channel has ended.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.liveness.check()
+    }
+
+    /// Major and minor.
+    pub(crate) fn broker_version(&self) -> (u32, u32) {
+        self.socket.version.get().copied().unwrap_or_default()
+    }
+
+    pub(crate) fn frame_max(&self) -> usize {
+        self.frame_max
+    }
+
+    /// Why the broker is not reading from this channel's connection, if it is not.
+    pub(crate) fn blocked(&self) -> Option<String> {
+        self.socket.blocked()
+    }
+
+    /// Whether bytes are waiting for the socket to take them.
+    pub(crate) fn is_backlogged(&self) -> bool {
+        self.socket.write_buffer.is_backlogged()
+    }
+
+    /// Resolves when the socket has taken the bytes that are waiting.
+    pub(crate) async fn drained(&self) {
+        self.socket.write_buffer.drained().await;
+    }
+
+    /// Writes frames in one go, unless the channel has ended.
+    pub(crate) fn write(&self, frames: impl FnOnce(&mut Frames<'_>)) {
+        self.socket.write_buffer.write(|out| {
+            // Checked under the lock that lapin's close and close-ok also need.
+            if self.liveness.check().is_ok() {
+                frames(&mut Frames { out, channel: self.lapin.id(), frame_max: self.frame_max });
+            }
+        });
+    }
+
+    pub(crate) async fn select_confirms(&self) -> Result<(), Error> {
+        self.call(self.lapin.confirm_select(ConfirmSelectOptions::default())).await
+    }
+
+    /// Sets the prefetch of later consumers. The answer also shows that the broker has seen
+    /// everything written before.
+    pub(crate) async fn qos(&self, prefetch: u16) -> Result<(), Error> {
+        self.call(self.lapin.basic_qos(prefetch, BasicQosOptions::default())).await
+    }
+
+    pub(crate) async fn consume(&self, options: ConsumeOptions<'_>) -> Result<(), Error> {
+        let mut arguments = FieldTable::default();
+        if let Some(prefetch) = options.prefetch {
+            self.qos(prefetch).await?;
+            // Sent even when it is 0, because streams refuse it, and so are never consumed.
+            arguments.insert("x-priority".into(), options.priority.into());
+        }
+        let flags = BasicConsumeOptions {
+            exclusive: options.exclusive,
+            no_ack: options.prefetch.is_none(),
+            ..Default::default()
+        };
+        let (queue, tag) =
+            (short("queue name", options.queue)?, consumer_tag(options.tag, options.number)?);
+        let consumer = self.call(self.lapin.basic_consume(queue, tag, flags, arguments)).await?;
+        lock(&self.consumers).push(consumer);
+        Ok(())
+    }
+
+    /// Cancels a consumer. What it was given stays ours to settle.
+    pub(crate) async fn cancel(&self, tag: &str, number: u32) -> Result<(), Error> {
+        let tag = consumer_tag(tag, number)?;
+        self.call(self.lapin.basic_cancel(tag.clone(), BasicCancelOptions::default())).await?;
+        lock(&self.consumers).retain(|consumer| consumer.tag() != tag);
+        Ok(())
+    }
+
+    /// Acks get no answer, so a completed close is the only proof that they arrived.
+    pub(crate) async fn close(&self) -> Result<(), Error> {
+        self.check()?;
+        self.end();
+        call(&self.socket.liveness, self.call_limit, self.lapin.close(200, "closing".into())).await
+    }
+
+    pub(super) async fn call<T>(
+        &self,
+        rpc: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<T, Error> {
+        // Only a send can have an unknown outcome.
+        let known = |error: Error| {
+            if error.kind() == ErrorKind::Unknown {
+                error.with_kind(ErrorKind::Connection)
+            } else {
+                error
+            }
+        };
+        call(&self.liveness, self.call_limit, rpc).await.map_err(known)
+    }
+
+    fn end(&self) {
+        self.liveness.end(Error::new(ErrorKind::Connection, "the channel was closed"));
+        self.socket.unregister(self.lapin.id(), &self.liveness);
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.end();
+        // The first poll queues the frame. lapin's own close on drop would wait for a consumer
+        // whose `basic.consume` we gave up on.
+        let _ = self.lapin.close(200, "closing".into()).now_or_never();
+    }
+}
+
+fn consumer_tag(prefix: &str, number: u32) -> Result<ShortString, Error> {
+    short("consumer tag", &format!("{prefix}-{number}"))
+}
+
+/// lapin panics over a long name.
+pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Error> {
+    Text::from(text).check(what)?;
+    ensure!(!text.contains('\0'), InvalidInput, "the {what} {text:?} has a NUL");
+    Ok(text.into())
+}

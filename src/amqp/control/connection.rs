@@ -1,0 +1,209 @@
+//! One AMQP connection, from its handshake to its end.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use lapin::{
+    AsyncTcpStream, ConnectionProperties,
+    uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo, SASLMechanism},
+};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::runtime::Kit;
+use crate::{
+    Error, ErrorKind,
+    amqp::{
+        Channel, Endpoint, Inbox, OnBlocked, TlsConnector,
+        wire::{
+            dial::dial,
+            socket::{Liveness, Route, Socket},
+        },
+    },
+    util::lock,
+};
+
+/// How long the broker has to answer a close before the socket is dropped.
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Login<'a> {
+    pub(crate) username: &'a str,
+    pub(crate) password: &'a str,
+    pub(crate) vhost: &'a str,
+    /// The client certificate logs in, by SASL EXTERNAL.
+    pub(crate) external: bool,
+    /// Shown in the management UI.
+    pub(crate) connection_name: &'a str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Tuning {
+    pub(crate) heartbeat: Duration,
+    pub(crate) frame_max: Option<u32>,
+    pub(crate) channel_max: Option<u16>,
+    /// The deadline of each call on the connection and its channels.
+    pub(crate) call_limit: Duration,
+}
+
+/// Dropping it closes the connection, or failing that its socket.
+pub(crate) struct Connection {
+    lapin: lapin::Connection,
+    socket: Arc<Socket>,
+    call_limit: Duration,
+    thread_finished: CancellationToken,
+    _release: DropGuard,
+}
+
+impl Connection {
+    /// Has no deadline of its own. Dropping the future releases the socket.
+    pub(crate) async fn open(
+        endpoint: &Endpoint,
+        tls: Option<&TlsConnector>,
+        login: Login<'_>,
+        tuning: Tuning,
+        on_blocked: OnBlocked,
+    ) -> Result<Self, Error> {
+        let (reader, writer) = dial(endpoint, tls).await?;
+        let (socket, pipe) = Socket::spawn(reader, writer, on_blocked);
+        let _release = socket.released.clone().drop_guard();
+
+        let properties = ConnectionProperties::default()
+            .with_connection_name(login.connection_name.into())
+            .with_client_property("product".into(), env!("CARGO_PKG_NAME").into())
+            .with_client_property("version".into(), env!("CARGO_PKG_VERSION").into());
+        let kit = Kit::current();
+        let (runtime, thread_finished) = (kit.runtime(), kit.finished.clone());
+        let pipe = Mutex::new(Some(pipe));
+        let hand_over_pipe = async move |_, _| {
+            let pipe =
+                lock(&pipe).take().ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected))?;
+            Ok(AsyncTcpStream::Plain(kit.pipe(pipe)))
+        };
+        let handshake =
+            lapin::Connection::connector(uri(&login, tuning), runtime, hand_over_pipe, properties);
+        let lapin = call(&socket.liveness, Duration::MAX, handshake).await?;
+        socket
+            .heartbeat
+            .get_or_init(|| Duration::from_secs(lapin.configuration().heartbeat().into()));
+        Ok(Self { lapin, socket, call_limit: tuning.call_limit, thread_finished, _release })
+    }
+
+    /// Opens a channel whose inbox has room for at least `capacity` events.
+    pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
+        let opened =
+            call(&self.socket.liveness, self.call_limit, self.lapin.create_channel()).await;
+        let lapin = opened.inspect_err(|error| {
+            // No queue has a part in this, so silence means that the connection itself is stuck.
+            if error.kind() == ErrorKind::Timeout && self.blocked().is_none() {
+                self.socket.kill(error.clone());
+            }
+        })?;
+        let (events, receiver) = mpsc::channel(capacity);
+        let liveness = Arc::new(Liveness::default());
+        self.socket.register(lapin.id(), Route { events, liveness: Arc::clone(&liveness) })?;
+        let inbox = Inbox::new(receiver, Arc::clone(&liveness));
+        let frame_max = self.frame_max();
+        Ok((
+            Channel {
+                lapin,
+                socket: Arc::clone(&self.socket),
+                liveness,
+                frame_max,
+                call_limit: self.call_limit,
+                consumers: Mutex::default(),
+            },
+            inbox,
+        ))
+    }
+
+    pub(crate) async fn update_secret(&self, secret: &str) -> Result<(), Error> {
+        call(
+            &self.socket.liveness,
+            self.call_limit,
+            self.lapin.update_secret(secret.into(), "renewal".into()),
+        )
+        .await
+    }
+
+    pub(crate) fn frame_max(&self) -> usize {
+        self.lapin.configuration().frame_max() as usize
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.socket.liveness.check().is_ok()
+    }
+
+    /// Resolves when the connection has ended, without keeping it alive.
+    pub(crate) fn ended(&self) -> impl Future<Output = Error> + use<> {
+        let socket = Arc::clone(&self.socket);
+        async move { socket.liveness.ended().await }
+    }
+
+    /// Why the broker is not reading from this connection, if it is not.
+    pub(crate) fn blocked(&self) -> Option<String> {
+        self.socket.blocked()
+    }
+
+    /// Closes politely if the broker lets us, and at any rate closes the socket.
+    pub(crate) async fn close(&self) {
+        if self.blocked().is_none() {
+            let _ =
+                call(&self.socket.liveness, CLOSE_LIMIT, self.lapin.close(200, "closing".into()))
+                    .await;
+        }
+        self.socket.kill(Error::new(ErrorKind::Connection, "the connection was closed"));
+        let _ = timeout(CLOSE_LIMIT, self.thread_finished.cancelled()).await;
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("open", &self.is_open()).finish_non_exhaustive()
+    }
+}
+
+/// Awaits a lapin call, which has no deadline, until `limit` passes or its channel or connection
+/// ends. The guard saw why that ended, and lapin did not.
+pub(super) async fn call<T>(
+    liveness: &Liveness,
+    limit: Duration,
+    call: impl Future<Output = lapin::Result<T>>,
+) -> Result<T, Error> {
+    liveness.check()?;
+    let answer = tokio::select! {
+        biased;
+        answer = timeout(limit, call) => answer.map_err(|_| Error::unanswered(limit))?,
+        cause = liveness.ended() => return Err(cause),
+    };
+    answer.map_err(|error| liveness.check().err().unwrap_or_else(|| from_lapin(&error)))
+}
+
+fn from_lapin(error: &lapin::Error) -> Error {
+    let kind = match error.kind() {
+        lapin::ErrorKind::SerialisationError(_) => ErrorKind::InvalidInput,
+        _ => ErrorKind::Connection,
+    };
+    Error::new(kind, error)
+}
+
+/// lapin takes the login and the tuning as a URI. It never dials the host in it.
+fn uri(login: &Login<'_>, tuning: Tuning) -> AMQPUri {
+    let userinfo =
+        AMQPUserInfo { username: login.username.to_owned(), password: login.password.to_owned() };
+    let heartbeat = tuning.heartbeat.as_millis().div_ceil(1000);
+    AMQPUri {
+        authority: AMQPAuthority { userinfo, ..AMQPAuthority::default() },
+        vhost: login.vhost.to_owned(),
+        query: AMQPQueryString {
+            heartbeat: Some(heartbeat.try_into().unwrap_or(u16::MAX)),
+            frame_max: tuning.frame_max,
+            channel_max: tuning.channel_max,
+            auth_mechanism: login.external.then_some(SASLMechanism::External),
+            ..AMQPQueryString::default()
+        },
+        ..AMQPUri::default()
+    }
+}

@@ -1,0 +1,166 @@
+//! Declaring, inspecting and deleting topology. A call that the broker refuses ends its channel.
+
+use lapin::{
+    ExchangeKind,
+    options::{ExchangeDeclareOptions, QueueDeclareOptions},
+    types::{FieldTable, ShortString, parsing::parse_field_table},
+};
+
+use super::channel::{Channel, short};
+use crate::{
+    Error, ErrorKind,
+    amqp::check_header_size,
+    message::{Headers, MAX_NAME},
+    topology::{Binding, Declaration, Exchange, Queue, Target, check_name},
+};
+
+impl Channel {
+    pub(crate) async fn declare(&self, declaration: &Declaration) -> Result<(), Error> {
+        match declaration {
+            Declaration::Exchange(exchange) => self.declare_exchange(exchange).await,
+            Declaration::Queue(queue) => self.declare_queue(queue).await,
+            Declaration::Binding(binding) => self.bind(binding, true).await,
+        }
+    }
+
+    /// Declares the queue, if it is ours to declare, and its bindings.
+    pub(crate) async fn declare_queue(&self, queue: &Queue) -> Result<(), Error> {
+        queue.check()?;
+        if queue.is_declared() {
+            let exclusive = queue.is_temporary();
+            let options =
+                QueueDeclareOptions { durable: !exclusive, exclusive, ..Default::default() };
+            let declare = async {
+                self.call(self.lapin.queue_declare(
+                    queue_name(queue.name())?,
+                    options,
+                    self.table(&queue.arguments)?,
+                ))
+                .await
+            };
+            declare.await.map_err(|error| {
+                error.context(format_args!("cannot declare queue {:?}", queue.name()))
+            })?;
+        }
+        for binding in &queue.bindings {
+            self.bind(binding, true).await?;
+        }
+        Ok(())
+    }
+
+    async fn declare_exchange(&self, exchange: &Exchange) -> Result<(), Error> {
+        let Exchange { name, kind, auto_delete, internal, arguments } = exchange;
+        let options = ExchangeDeclareOptions {
+            durable: true,
+            auto_delete: *auto_delete,
+            internal: *internal,
+            ..Default::default()
+        };
+        let declare = async {
+            let kind = ExchangeKind::Custom(short("exchange type", kind)?.to_string());
+            self.call(self.lapin.exchange_declare(
+                exchange_name(name)?,
+                kind,
+                options,
+                self.table(arguments)?,
+            ))
+            .await
+        };
+        declare
+            .await
+            .map_err(|error| error.context(format_args!("cannot declare exchange {name:?}")))
+    }
+
+    /// Adds the binding, or removes it if it is not `wanted`.
+    pub(crate) async fn bind(&self, binding: &Binding, wanted: bool) -> Result<(), Error> {
+        let change = async {
+            let (from, key) =
+                (exchange_name(&binding.source)?, short("binding key", &binding.key)?);
+            let (lapin, arguments) = (&self.lapin, self.table(&binding.arguments)?);
+            match (&binding.target, wanted) {
+                (Target::Queue(to), true) => {
+                    self.call(lapin.queue_bind(
+                        queue_name(to)?,
+                        from,
+                        key,
+                        Default::default(),
+                        arguments,
+                    ))
+                    .await
+                }
+                (Target::Queue(to), false) => {
+                    self.call(lapin.queue_unbind(queue_name(to)?, from, key, arguments)).await
+                }
+                (Target::Exchange(to), true) => {
+                    self.call(lapin.exchange_bind(
+                        exchange_name(to)?,
+                        from,
+                        key,
+                        Default::default(),
+                        arguments,
+                    ))
+                    .await
+                }
+                (Target::Exchange(to), false) => {
+                    self.call(lapin.exchange_unbind(
+                        exchange_name(to)?,
+                        from,
+                        key,
+                        Default::default(),
+                        arguments,
+                    ))
+                    .await
+                }
+            }
+        };
+        let (Target::Queue(target) | Target::Exchange(target)) = &binding.target;
+        let verb = if wanted { "bind" } else { "unbind" };
+        change.await.map_err(|error| {
+            error.context(format_args!("cannot {verb} {target:?} and {:?}", binding.source))
+        })
+    }
+
+    /// The numbers of waiting messages and of consumers.
+    pub(crate) async fn inspect_queue(&self, name: &str) -> Result<(u32, u32), Error> {
+        let options = QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue = self
+            .call(self.lapin.queue_declare(queue_name(name)?, options, FieldTable::default()))
+            .await?;
+        Ok((queue.message_count(), queue.consumer_count()))
+    }
+
+    pub(crate) async fn purge_queue(&self, name: &str) -> Result<u32, Error> {
+        self.call(self.lapin.queue_purge(queue_name(name)?, Default::default())).await
+    }
+
+    pub(crate) async fn delete_queue(&self, name: &str) -> Result<u32, Error> {
+        self.call(self.lapin.queue_delete(queue_name(name)?, Default::default())).await
+    }
+
+    pub(crate) async fn delete_exchange(&self, name: &str) -> Result<(), Error> {
+        self.call(self.lapin.exchange_delete(exchange_name(name)?, Default::default())).await
+    }
+
+    /// Goes by way of the wire format, which both sides already speak.
+    fn table(&self, arguments: &Headers) -> Result<FieldTable, Error> {
+        let mut bytes = Vec::new();
+        arguments.encode(&mut bytes)?;
+        // The table shares its frame with up to three names.
+        check_header_size(bytes.len() + 3 * (MAX_NAME + 1), self.frame_max)?;
+        let parsed = parse_field_table(bytes.as_slice()).map(|(_, table)| table);
+        parsed.map_err(|_| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                "an argument's name is not UTF-8, or it nests too deep",
+            )
+        })
+    }
+}
+
+fn queue_name(name: &str) -> Result<ShortString, Error> {
+    check_name("queue name", name).map(|()| name.into())
+}
+
+fn exchange_name(name: &str) -> Result<ShortString, Error> {
+    check_name("exchange name", name).map(|()| name.into())
+}

@@ -1,0 +1,34 @@
+//! What the broker and the socket say when something fails, as our errors.
+
+use crate::{Error, ErrorKind};
+
+/// The error for a `channel.close` or `connection.close` from the broker.
+pub(in crate::amqp) fn closed_by_broker(code: u16, text: &[u8]) -> Error {
+    let text = String::from_utf8_lossy(text);
+    let has = |phrase| text.contains(phrase);
+    // Reply codes are coarse, so the text decides between the causes that share one.
+    let kind = match code {
+        200 | 320 => ErrorKind::Connection,
+        403 if has("in exclusive use") => ErrorKind::InUse,
+        405 => ErrorKind::InUse,
+        404 => ErrorKind::NotFound,
+        530 if has("not found") => ErrorKind::NotFound,
+        403 | 530 => ErrorKind::AccessRefused,
+        406 if has("message size") => ErrorKind::TooLarge,
+        406 if has("inequivalent arg") || has("rabbit_stream_queue") => ErrorKind::Mismatch,
+        406 | 503 | 540 => ErrorKind::Refused,
+        _ => ErrorKind::Unknown,
+    };
+    let text = text.replace(char::is_control, " ");
+    if has("rabbit_stream_queue") {
+        let reason =
+            "it is a stream, on which a restarted consumer would skip messages; use a quorum queue";
+        return Error::new(kind, format_args!("{reason} (the broker says {code} {text})"));
+    }
+    Error::new(kind, format_args!("the broker says {code} {text}"))
+}
+
+pub(in crate::amqp) fn from_io(what: impl std::fmt::Display, error: std::io::Error) -> Error {
+    let is_tls = error.get_ref().is_some_and(|cause| cause.is::<tokio_rustls::rustls::Error>());
+    Error::caused(if is_tls { ErrorKind::Tls } else { ErrorKind::Connection }, what, error)
+}

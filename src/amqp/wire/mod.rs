@@ -1,0 +1,9 @@
+//! The socket, and the frames that we read and write ourselves.
+
+pub(super) mod dial;
+mod fault;
+pub(super) mod frames;
+pub(super) mod guard;
+pub(super) mod socket;
+pub(super) mod tls;
+mod write_buffer;

@@ -1,0 +1,300 @@
+//! The task that owns a connection's socket, and what it shares with the connection's channels.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::{Buf, BytesMut};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf},
+    sync::mpsc,
+    time::sleep,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    fault,
+    frames::{HEARTBEAT_FRAME, frame_length},
+    guard::{ChannelEvent, Guard, Sink},
+    write_buffer::{WriteBuffer, Writer},
+};
+use crate::{Error, ErrorKind, util::lock};
+
+pub(in crate::amqp) type Reader = Box<dyn AsyncRead + Send + Unpin>;
+
+/// Told the reason when the broker blocks publishing, and `None` when that ends.
+pub(crate) type OnBlocked = Arc<dyn Fn(Option<&str>) + Send + Sync>;
+
+const READ_SIZE: usize = 64 << 10;
+const PROTOCOL_HEADER: usize = 8;
+/// How long a dropped connection has to say goodbye.
+const LINGER: Duration = Duration::from_millis(500);
+const TICK: Duration = Duration::from_millis(500);
+
+/// Whether a channel or a connection has ended, and the first cause.
+#[derive(Debug, Default)]
+pub(in crate::amqp) struct Liveness {
+    cause: OnceLock<Error>,
+    signal: CancellationToken,
+}
+
+impl Liveness {
+    pub(in crate::amqp) fn end(&self, cause: Error) {
+        self.cause.get_or_init(|| cause);
+        self.signal.cancel();
+    }
+
+    pub(in crate::amqp) fn check(&self) -> Result<(), Error> {
+        self.cause.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(in crate::amqp) async fn ended(&self) -> Error {
+        self.signal.cancelled().await;
+        self.cause.wait().clone()
+    }
+}
+
+pub(in crate::amqp) struct Route {
+    pub(in crate::amqp) events: mpsc::Sender<Vec<ChannelEvent>>,
+    pub(in crate::amqp) liveness: Arc<Liveness>,
+}
+
+pub(in crate::amqp) struct Socket {
+    pub(in crate::amqp) write_buffer: WriteBuffer,
+    /// Liveness it is the kill switch.
+    pub(in crate::amqp) liveness: Liveness,
+    /// Cancelled when the connection's owner lets go of it.
+    pub(in crate::amqp) released: CancellationToken,
+    /// As negotiated.
+    pub(in crate::amqp) heartbeat: OnceLock<Duration>,
+    pub(in crate::amqp) version: OnceLock<(u32, u32)>,
+    routes: Mutex<HashMap<u16, Route>>,
+    blocked: Mutex<Option<String>>,
+    on_blocked: OnBlocked,
+    heard: AtomicBool,
+}
+
+impl Socket {
+    /// Starts the task, and returns the pipe that stands in for the socket towards lapin.
+    pub(in crate::amqp) fn spawn(
+        reader: Reader,
+        writer: Writer,
+        on_blocked: OnBlocked,
+    ) -> (Arc<Self>, DuplexStream) {
+        let socket = Arc::new(Self {
+            write_buffer: WriteBuffer::new(writer),
+            liveness: Liveness::default(),
+            released: CancellationToken::new(),
+            heartbeat: OnceLock::new(),
+            version: OnceLock::new(),
+            routes: Mutex::default(),
+            blocked: Mutex::default(),
+            on_blocked,
+            heard: AtomicBool::new(true),
+        });
+        let (ours, lapins) = tokio::io::duplex(READ_SIZE);
+        tokio::spawn(Running(Arc::clone(&socket)).run(reader, ours));
+        (socket, lapins)
+    }
+
+    pub(in crate::amqp) fn register(&self, channel: u16, route: Route) -> Result<(), Error> {
+        let mut routes = lock(&self.routes);
+        self.liveness.check()?;
+        routes.insert(channel, route);
+        Ok(())
+    }
+
+    /// Forgets a channel, unless a new one has taken over its number.
+    pub(in crate::amqp) fn unregister(&self, channel: u16, liveness: &Arc<Liveness>) {
+        let mut routes = lock(&self.routes);
+        if routes.get(&channel).is_some_and(|route| Arc::ptr_eq(&route.liveness, liveness)) {
+            routes.remove(&channel);
+        }
+    }
+
+    pub(in crate::amqp) fn blocked(&self) -> Option<String> {
+        lock(&self.blocked).clone()
+    }
+
+    fn set_blocked(&self, reason: Option<String>) {
+        let before = std::mem::replace(&mut *lock(&self.blocked), reason.clone());
+        if before.is_some() != reason.is_some() {
+            (self.on_blocked)(reason.as_deref());
+        }
+    }
+
+    /// Closes the socket without a word, and ends every channel.
+    pub(in crate::amqp) fn kill(&self, cause: Error) {
+        self.liveness.end(cause.clone());
+        let cause = self.liveness.check().err().unwrap_or(cause);
+        self.write_buffer.close();
+        for (_, route) in lock(&self.routes).drain() {
+            route.liveness.end(cause.clone());
+        }
+        self.set_blocked(None);
+    }
+
+    async fn read_broker(&self, mut reader: Reader, lapin: &ToLapin) -> Error {
+        let (mut guard, mut buffer, mut forward) = (Guard::default(), BytesMut::new(), Vec::new());
+        loop {
+            buffer.reserve(READ_SIZE);
+            match reader.read_buf(&mut buffer).await {
+                Ok(0) => return Error::new(ErrorKind::Connection, "the broker closed the socket"),
+                Ok(_) => self.heard.store(true, Relaxed),
+                Err(error) => return fault::from_io("the connection was lost", error),
+            }
+            let fed = guard.feed(
+                &buffer,
+                &mut Dispatch {
+                    socket: self,
+                    routes: lock(&self.routes),
+                    forward: &mut forward,
+                    run: (0, Vec::new()),
+                },
+            );
+            match fed {
+                Ok(used) => buffer.advance(used),
+                Err(error) => return error,
+            }
+            if !forward.is_empty() {
+                lapin.write(&forward).await;
+                forward.clear();
+            }
+        }
+    }
+
+    /// Passes on whole frames only, so that ours can go between them.
+    async fn read_lapin(&self, mut lapin: ReadHalf<DuplexStream>) -> Error {
+        let mut buffer = BytesMut::new();
+        let mut header = Some(PROTOCOL_HEADER);
+        while lapin.read_buf(&mut buffer).await.is_ok_and(|read| read > 0) {
+            while let Some(length) =
+                header.or_else(|| frame_length(&buffer)).filter(|&n| n <= buffer.len())
+            {
+                self.write_buffer.write(|out| out.extend_from_slice(&buffer[..length]));
+                buffer.advance(length);
+                header = None;
+            }
+        }
+        Error::new(ErrorKind::Connection, "the connection was closed")
+    }
+
+    /// lapin sees none of the traffic that shows the broker to be alive, so we reassure it and keep
+    /// the watch ourselves. Counting ticks means that a stalled process does not blame the broker.
+    async fn watch_heartbeats(&self, lapin: &ToLapin) -> Error {
+        let mut silence = Duration::ZERO;
+        loop {
+            sleep(TICK).await;
+            let Some(&heartbeat) = self.heartbeat.get() else { continue };
+            silence = if self.heard.swap(false, Relaxed) { Duration::ZERO } else { silence + TICK };
+            if !heartbeat.is_zero() && silence >= heartbeat * 2 {
+                return Error::new(
+                    ErrorKind::Connection,
+                    format_args!("no heartbeat from the broker for {silence:?}"),
+                );
+            }
+            lapin.write(&HEARTBEAT_FRAME).await;
+        }
+    }
+}
+
+struct ToLapin(tokio::sync::Mutex<WriteHalf<DuplexStream>>);
+
+impl ToLapin {
+    async fn write(&self, frames: &[u8]) {
+        // If lapin has gone, `read_lapin` says so.
+        let _ = self.0.lock().await.write_all(frames).await;
+    }
+}
+
+/// Kills the socket when the task ends, even if the runtime drops it.
+struct Running(Arc<Socket>);
+
+impl Running {
+    async fn run(self, reader: Reader, pipe: DuplexStream) {
+        let socket = &self.0;
+        let (from_lapin, to_lapin) = tokio::io::split(pipe);
+        let to_lapin = ToLapin(to_lapin.into());
+        let released = async {
+            socket.released.cancelled().await;
+            sleep(LINGER).await;
+        };
+        let cause = tokio::select! {
+            biased;
+            cause = socket.liveness.ended() => cause,
+            () = released => return,
+            cause = socket.read_lapin(from_lapin) => cause,
+            cause = socket.watch_heartbeats(&to_lapin) => cause,
+            cause = socket.read_broker(reader, &to_lapin) => cause,
+            error = socket.write_buffer.drain_backlog() => fault::from_io("the connection was lost", error),
+        };
+        socket.kill(cause);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill(Error::new(ErrorKind::Connection, "the connection was dropped"));
+    }
+}
+
+struct Dispatch<'a> {
+    socket: &'a Socket,
+    routes: MutexGuard<'a, HashMap<u16, Route>>,
+    forward: &'a mut Vec<u8>,
+    /// The latest events, which are all for this channel. They are handed over together.
+    run: (u16, Vec<ChannelEvent>),
+}
+
+impl Dispatch<'_> {
+    fn end_run(&mut self) {
+        let (channel, events) = std::mem::take(&mut self.run);
+        let Some(route) = self.routes.get(&channel).filter(|_| !events.is_empty()) else { return };
+        if let Err(mpsc::error::TrySendError::Full(_)) = route.events.try_send(events) {
+            self.channel_closed(
+                channel,
+                Error::new(ErrorKind::Connection, "the broker exceeded the prefetch"),
+            );
+        }
+    }
+}
+
+impl Drop for Dispatch<'_> {
+    fn drop(&mut self) {
+        self.end_run();
+    }
+}
+
+impl Sink for Dispatch<'_> {
+    fn event(&mut self, channel: u16, event: ChannelEvent) {
+        if self.run.0 != channel {
+            self.end_run();
+            self.run.0 = channel;
+        }
+        self.run.1.push(event);
+    }
+
+    fn channel_closed(&mut self, channel: u16, cause: Error) {
+        self.end_run();
+        if let Some(route) = self.routes.remove(&channel) {
+            route.liveness.end(cause);
+        }
+    }
+
+    fn blocked(&mut self, reason: Option<String>) {
+        self.socket.set_blocked(reason);
+    }
+
+    fn version(&mut self, version: (u32, u32)) {
+        self.socket.version.get_or_init(|| version);
+    }
+
+    fn forward(&mut self, frame: &[u8]) {
+        self.forward.extend_from_slice(frame);
+    }
+}

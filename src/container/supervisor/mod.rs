@@ -1,0 +1,206 @@
+//! The task that keeps a running container's pools as its plan says.
+
+mod pool;
+mod scaling;
+
+use std::{
+    collections::HashMap,
+    ops::RangeInclusive,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::pool::Pool;
+use super::StopReport;
+use crate::{
+    ErrorKind,
+    connection::Link,
+    consumer::context::{ContainerContext, QueueContext},
+    topology::Queue,
+    util::{after, lock},
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+/// What the user wants, and the run that carries it out.
+pub(crate) struct Plan {
+    pub(crate) queues: Vec<Queue>,
+    pub(crate) consumers: RangeInclusive<usize>,
+    pub(crate) paused: bool,
+    pub(crate) run: Option<Run>,
+    pub(crate) last_report: StopReport,
+    /// Counts the calls to stop, which also end a start that is still looking for its queues.
+    pub(crate) stops: u64,
+}
+
+/// From a start to the end of its stop.
+pub(crate) struct Run {
+    pub(crate) link: Arc<Link>,
+    pub(crate) pools: Vec<Pool>,
+    /// Who waits for the pool of a removed queue to end.
+    pub(crate) removals: Vec<(Arc<QueueContext>, oneshot::Sender<StopReport>)>,
+    pub(crate) stopping: bool,
+    report: StopReport,
+}
+
+impl Run {
+    pub(crate) fn new(link: Arc<Link>, pools: Vec<Pool>) -> Self {
+        Self { link, pools, removals: Vec::new(), stopping: false, report: StopReport::default() }
+    }
+
+    pub(crate) fn stop_within(&mut self, limit: Duration) {
+        self.stopping = true;
+        let deadline = after(Instant::now(), limit);
+        self.pools.iter_mut().for_each(|pool| pool.stop_by(deadline));
+    }
+}
+
+pub(crate) struct Supervisor {
+    pub(crate) core: Arc<ContainerContext>,
+    pub(crate) plan: Mutex<Plan>,
+    /// Cancelled when the user's last handle is dropped.
+    pub(crate) orphaned: CancellationToken,
+}
+
+impl Supervisor {
+    /// Changes the plan, and has the task look at it.
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Plan) -> T) -> T {
+        let result = change(&mut lock(&self.plan));
+        self.core.changed.notify_waiters();
+        result
+    }
+
+    pub(crate) async fn wait_for<T>(&self, mut condition: impl FnMut(&mut Plan) -> Option<T>) -> T {
+        loop {
+            let changed = self.core.changed.notified();
+            if let Some(result) = condition(&mut lock(&self.plan)) {
+                return result;
+            }
+            changed.await;
+        }
+    }
+
+    /// Starts the task for a run that is in the plan.
+    pub(crate) fn spawn(self: &Arc<Self>, link: Arc<Link>) {
+        let end = EndOfRun(Arc::clone(self));
+        self.core.broker.0.containers.spawn(async move {
+            end.0.supervise().await;
+            link.close().await;
+            drop(end);
+        });
+    }
+
+    async fn supervise(&self) {
+        let (mut probes, mut backlogged) = (FuturesUnordered::new(), HashMap::new());
+        let mut next_look = Instant::now() + LOOK_EVERY;
+        let mut told_to_stop = false;
+        loop {
+            let (changed, now) = (self.core.changed.notified(), Instant::now());
+            if now >= next_look {
+                next_look = now + LOOK_EVERY;
+                let saturated = self.look(&mut backlogged, now);
+                if probes.is_empty() {
+                    probes.extend(saturated.into_iter().map(probe));
+                }
+            }
+            let Some(wake_at) = self.reconcile(now, next_look) else { return };
+            let unwanted = async {
+                tokio::select! {
+                    () = self.orphaned.cancelled() => {}
+                    () = self.core.broker.0.closing.cancelled() => {}
+                }
+            };
+            tokio::select! {
+                () = changed => {}
+                () = sleep_until(wake_at) => {}
+                Some((queue, backlog)) = probes.next() => drop(backlogged.insert(queue, backlog)),
+                () = unwanted, if !told_to_stop => {
+                    told_to_stop = true;
+                    let limit = self.core.pipeline.settings.stop_timeout;
+                    self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(limit)));
+                }
+            }
+        }
+    }
+
+    /// Returns the queues that would grow if they had a backlog. `backlogged` holds the latest
+    /// probes of those.
+    fn look(&self, backlogged: &mut HashMap<String, bool>, now: Instant) -> Vec<Arc<QueueContext>> {
+        let Plan { run: Some(run), consumers, .. } = &mut *lock(&self.plan) else {
+            return Vec::new();
+        };
+        for pool in &mut run.pools {
+            let name = pool.feed.queue.name();
+            if !pool.is_saturated(consumers) {
+                backlogged.remove(name);
+            }
+            pool.observe(backlogged.get(name) == Some(&true), consumers, now);
+        }
+        run.pools
+            .iter()
+            .filter(|pool| pool.is_saturated(consumers))
+            .map(|pool| Arc::clone(&pool.feed))
+            .collect()
+    }
+
+    /// Returns when to do this again at the latest, or `None` when the run has stopped.
+    fn reconcile(&self, now: Instant, next_look: Instant) -> Option<Instant> {
+        let Plan { run: Some(run), consumers, paused, .. } = &mut *lock(&self.plan) else {
+            return None;
+        };
+        let workers = |run: &Run| run.pools.iter().map(Pool::len).sum::<usize>();
+        let before = workers(run);
+        run.pools.iter_mut().for_each(|pool| pool.reconcile(consumers, *paused, now));
+        if workers(run) < before {
+            self.core.changed.notify_waiters();
+        }
+        for pool in run.pools.extract_if(.., |pool| pool.is_stopped()) {
+            match run.removals.iter().position(|(feed, _)| Arc::ptr_eq(feed, &pool.feed)) {
+                Some(index) => {
+                    let _ = run.removals.swap_remove(index).1.send(pool.report);
+                    self.core.changed.notify_waiters();
+                }
+                None => run.report = run.report.plus(pool.report),
+            }
+        }
+        let wake_at = run.pools.iter().filter_map(Pool::deadline).fold(next_look, Instant::min);
+        (!run.stopping || !run.pools.is_empty()).then_some(wake_at)
+    }
+}
+
+/// Gives the queue's name, and whether messages wait in it.
+async fn probe(feed: Arc<QueueContext>) -> (String, bool) {
+    let name = feed.queue.name();
+    let counts = async { feed.link.channel(1).await?.0.inspect_queue(name).await }.await;
+    // A user who may not inspect the queue has only the busy workers to go by.
+    let backlog = counts
+        .map_or_else(|error| error.kind() == ErrorKind::AccessRefused, |(waiting, _)| waiting > 0);
+    (name.to_owned(), backlog)
+}
+
+/// Takes the run out of the plan however its task ends, so that nobody waits for it in vain.
+struct EndOfRun(Arc<Supervisor>);
+
+impl Drop for EndOfRun {
+    fn drop(&mut self) {
+        let name = &self.0.core.name;
+        let report = self.0.change(|plan| {
+            plan.last_report = plan.run.take().map(|run| run.report).unwrap_or_default();
+            plan.last_report
+        });
+        if !report.is_clean() {
+            tracing::warn!(
+                container = name,
+                ?report,
+                "the container did not stop cleanly; some messages will come again"
+            );
+        }
+    }
+}

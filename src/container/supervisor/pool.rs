@@ -1,0 +1,287 @@
+//! The workers of one queue.
+
+use std::{
+    ops::RangeInclusive,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+use futures::FutureExt;
+use tokio::time::Instant;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::scaling::{Load, Scaler};
+use crate::{
+    Error, ErrorKind, QueueHealth, QueueState, StopReport,
+    consumer::{
+        async_processing_consumer::AsyncProcessingConsumer,
+        context::QueueContext,
+        status::{Phase, Status},
+    },
+    listener::AckMode,
+    telemetry::Event,
+    util::{Backoff, after, panic_text},
+};
+
+struct Worker {
+    status: Arc<Status>,
+    retiring: CancellationToken,
+    /// Its count of finished deliveries when the pool began to stop.
+    finished_before: u64,
+    /// When a pause aborts it.
+    pause_by: Option<Instant>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Worker {
+    fn spawn(feed: &Arc<QueueContext>) -> Self {
+        let status = Status::new(feed);
+        let retiring = status.cancelled.child_token();
+        let task = tokio::spawn(Self::work(Arc::clone(&status), retiring.clone()));
+        Self {
+            status,
+            retiring,
+            finished_before: 0,
+            pause_by: None,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    /// Calls catch their own panics. One from anywhere else costs the worker its channel and
+    /// nothing more.
+    async fn work(status: Arc<Status>, retiring: CancellationToken) {
+        let mut backoff = Backoff::default();
+        while let Err(panic) = AssertUnwindSafe(
+            AsyncProcessingConsumer::new(Arc::clone(&status), retiring.clone()).run(),
+        )
+        .catch_unwind()
+        .await
+        {
+            let text = format!("a worker panicked: {}", panic_text(&*panic));
+            status.show_held(0, None);
+            status.show_calls(0, 0);
+            status.enter(Phase::Failed(Error::new(ErrorKind::Unknown, text)));
+            retiring.run_until_cancelled(backoff.pause()).await;
+        }
+        status.gone.store(true, Release);
+        status.feed.core.changed.notify_waiters();
+    }
+
+    fn is_gone(&self) -> bool {
+        self.status.gone.load(Acquire)
+    }
+
+    fn report(&self) -> StopReport {
+        let status = &self.status;
+        let (held, abandoned) = (status.held.load(Relaxed), status.in_flight.load(Relaxed));
+        let acked_first = status.feed.settings().ack_mode == AckMode::OnReceipt;
+        StopReport {
+            finished: status.finished.load(Relaxed) - self.finished_before,
+            returned: if acked_first { held } else { held.saturating_sub(abandoned) } as u64,
+            abandoned: abandoned as u64,
+            acks_unconfirmed: status.unconfirmed.load(Relaxed),
+        }
+    }
+}
+
+/// Dropping it aborts the workers.
+pub(crate) struct Pool {
+    pub(crate) feed: Arc<QueueContext>,
+    workers: Vec<Worker>,
+    scaler: Scaler,
+    /// The size that was last announced.
+    size: Option<usize>,
+    idle_since: Instant,
+    next_idle_event: Instant,
+    /// The parts of the gauges that are ours, since other containers can consume the same queue.
+    shown: [f64; 2],
+    stop_by: Option<Instant>,
+    pub(crate) report: StopReport,
+}
+
+impl Pool {
+    pub(crate) fn new(feed: Arc<QueueContext>) -> Self {
+        let now = Instant::now();
+        Self {
+            workers: Vec::new(),
+            scaler: Scaler::new(now),
+            size: None,
+            idle_since: now,
+            next_idle_event: after(now, feed.settings().idle_time),
+            shown: [0.0; 2],
+            stop_by: None,
+            report: StopReport::default(),
+            feed,
+        }
+    }
+
+    /// A second call can only bring the deadline forward.
+    pub(crate) fn stop_by(&mut self, deadline: Instant) {
+        if self.stop_by.is_none() {
+            self.workers
+                .iter_mut()
+                .for_each(|worker| worker.finished_before = worker.status.finished.load(Relaxed));
+            self.feed.stopping.cancel();
+        }
+        self.stop_by = Some(self.stop_by.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.stop_by
+    }
+
+    /// The workers, with those that are retiring.
+    pub(crate) fn len(&self) -> usize {
+        self.workers.len()
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stop_by.is_some() && self.workers.is_empty()
+    }
+
+    /// Starts and retires workers until there are as many as are wanted.
+    pub(crate) fn reconcile(&mut self, range: &RangeInclusive<usize>, paused: bool, now: Instant) {
+        let overdue = self.stop_by.is_some_and(|deadline| deadline <= now);
+        for worker in self.workers.extract_if(.., |worker| {
+            overdue || worker.is_gone() || worker.pause_by.is_some_and(|deadline| deadline <= now)
+        }) {
+            if self.stop_by.is_some() {
+                self.report = self.report.plus(worker.report());
+            }
+        }
+        let size = self.scaler.wanted(range);
+        if let Some(from) = self.size.replace(size).filter(|&from| from != size) {
+            self.feed.emit(|queue| Event::Scaled { queue, from, to: size });
+        }
+        let wanted = self.wanted(range, paused);
+        for worker in self.workers.iter_mut().filter(|_| paused) {
+            worker.pause_by.get_or_insert(after(now, self.feed.settings().stop_timeout));
+            worker.status.cancelled.cancel();
+        }
+        if self.staying().count() > wanted {
+            // The idlest go. They get all the time that their calls need.
+            let mut staying: Vec<_> = self.staying().collect();
+            staying
+                .sort_by_cached_key(|worker| std::cmp::Reverse(worker.status.held.load(Relaxed)));
+            staying[wanted..].iter().for_each(|worker| worker.retiring.cancel());
+        }
+        // Retiring workers count, so that a quick pause and resume breaks no limit and no order.
+        while self.workers.len() < wanted {
+            self.workers.push(Worker::spawn(&self.feed));
+        }
+    }
+
+    fn wanted(&self, range: &RangeInclusive<usize>, paused: bool) -> usize {
+        if paused || self.stop_by.is_some() { 0 } else { self.scaler.wanted(range) }
+    }
+
+    fn staying(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.iter().filter(|worker| !worker.retiring.is_cancelled())
+    }
+
+    /// `Ok(true)` once every wanted worker is subscribed or standing by, or else a worker's error.
+    pub(crate) fn started(
+        &self,
+        range: &RangeInclusive<usize>,
+        paused: bool,
+    ) -> Result<bool, Error> {
+        let mut started = 0;
+        for worker in self.staying() {
+            match worker.status.phase() {
+                Phase::Failed(error) => return Err(error),
+                Phase::Starting => {}
+                Phase::Consuming | Phase::StandingBy => started += 1,
+            }
+        }
+        Ok(started >= self.wanted(range, paused))
+    }
+
+    fn total(&self, count: impl Fn(&Status) -> usize) -> usize {
+        self.workers.iter().map(|worker| count(&worker.status)).sum()
+    }
+
+    fn subscribed(&self) -> usize {
+        self.total(|status| {
+            (matches!(status.phase(), Phase::Consuming) && !status.gone.load(Relaxed)).into()
+        })
+    }
+
+    /// Whether more workers could help, if messages are waiting.
+    pub(crate) fn is_saturated(&self, range: &RangeInclusive<usize>) -> bool {
+        let wanted = self.scaler.wanted(range);
+        let slots = wanted * self.feed.settings().in_flight;
+        wanted < *range.end()
+            && 4 * self.total(|status| status.busy_slots.load(Relaxed)) >= 3 * slots
+    }
+
+    /// Takes one look, for scaling, idleness and the gauges.
+    pub(crate) fn observe(&mut self, backlog: bool, range: &RangeInclusive<usize>, now: Instant) {
+        let settings = self.feed.settings();
+        let needed =
+            self.total(|status| status.busy_slots.load(Relaxed)).div_ceil(settings.in_flight);
+        self.scaler.observe(Load { needed, backlog }, range, settings.idle_time, now);
+
+        let activity = self.total(|status| {
+            usize::from(status.active.swap(false, Relaxed)) + status.held.load(Relaxed)
+        });
+        if activity > 0 || self.subscribed() == 0 {
+            (self.idle_since, self.next_idle_event) = (now, after(now, settings.idle_time));
+        } else if now >= self.next_idle_event {
+            self.next_idle_event = after(now, settings.idle_time);
+            self.feed.emit(|queue| Event::Idle { queue, duration: now - self.idle_since });
+        }
+        self.show([self.subscribed(), self.total(|status| status.in_flight.load(Relaxed))]);
+    }
+
+    fn show(&mut self, values: [usize; 2]) {
+        let gauges = [&self.feed.meters.workers, &self.feed.meters.in_flight];
+        for ((gauge, shown), value) in gauges.into_iter().zip(&mut self.shown).zip(values) {
+            gauge.increment(value as f64 - std::mem::replace(shown, value as f64));
+        }
+    }
+
+    pub(crate) fn health(&self, range: &RangeInclusive<usize>, paused: bool) -> QueueHealth {
+        let any =
+            |test: fn(&Phase) -> bool| self.staying().any(|worker| test(&worker.status.phase()));
+        let state = if self.stop_by.is_some() {
+            QueueState::Stopped
+        } else if paused {
+            QueueState::Paused
+        } else if (self.feed.core.circuit_open()
+            && self.total(|status| status.held.load(Relaxed)) > 0)
+            || self.staying().any(|worker| worker.status.is_stalled())
+        {
+            QueueState::Stalled
+        } else if any(|phase| matches!(phase, Phase::StandingBy)) {
+            QueueState::StandingBy
+        } else if any(|phase| matches!(phase, Phase::Failed(_)))
+            || !any(|phase| matches!(phase, Phase::Consuming))
+        {
+            QueueState::Recovering
+        } else {
+            QueueState::Consuming
+        };
+        QueueHealth {
+            queue: self.feed.queue.name().to_owned(),
+            state,
+            wanted_workers: self.wanted(range, paused),
+            workers: self.subscribed(),
+            in_flight: self.total(|status| status.in_flight.load(Relaxed)),
+            oldest_unacked: self
+                .workers
+                .iter()
+                .filter_map(|worker| worker.status.oldest_unacked())
+                .max(),
+            last_error: self.feed.trouble(),
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.show([0; 2]);
+    }
+}
