@@ -17,6 +17,7 @@ pub(crate) use self::{
         connection::{Connection, Login, Tuning},
     },
     wire::{
+        budget::{Budget, Charge},
         dial::Endpoint,
         frames::{FRAME_HEADROOM, Frames, check_header_size},
         guard::{ChannelEvent, Envelope, Inbound},

@@ -2,7 +2,10 @@
 
 mod binding;
 mod exchange;
+mod facts;
 mod queue;
+
+pub(crate) use self::facts::QueueFacts;
 
 pub(crate) use self::binding::Target;
 pub use self::{

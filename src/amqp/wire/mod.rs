@@ -1,5 +1,6 @@
 //! The socket, and the frames that we read and write ourselves.
 
+pub(super) mod budget;
 pub(super) mod dial;
 mod fault;
 pub(super) mod frames;

@@ -1,0 +1,15 @@
+//! What a client has found out about a queue on the broker.
+
+/// A queue's type and the arguments that decide how to consume it. No policy shows here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct QueueFacts {
+    pub(crate) quorum: bool,
+    /// `None` if the broker would not tell.
+    pub(crate) single_active: Option<bool>,
+    /// Its `x-delivery-limit`. A negative one, which means no limit, is `u32::MAX`.
+    pub(crate) delivery_limit: Option<u32>,
+    /// It has a dead-letter exchange.
+    pub(crate) dead_letters: bool,
+    /// The broker may delete it while it has no consumer.
+    pub(crate) needs_consumer: bool,
+}
