@@ -144,7 +144,7 @@ impl TestContainer {
             .take()
             .map_or_else(|| Destination::queue(self.queue.name()), |own| *own);
         let envelope = Envelope { tag: 0, consumer: 0, redelivered: false, destination };
-        self.pipeline.unpack(Box::new(Inbound { envelope, message }), &self.source).into_iter()
+        self.pipeline.unpack(Box::new(Inbound::new(envelope, message)), &self.source).into_iter()
     }
 
     async fn see_through(&self, item: &mut Item, mut attempts: u32, began: Instant) -> Report {

@@ -22,6 +22,7 @@ pub(crate) use self::{
         frames::{FRAME_HEADROOM, Frames, check_header_size},
         guard::{ChannelEvent, Envelope, Inbound},
         socket::OnBlocked,
+        spill::Spilled,
         tls::{Pem, TlsConnector, client_config},
     },
 };

@@ -134,7 +134,7 @@ impl Ledger {
 
     /// A return has no tag, but it comes before its message's confirm and in the order of sending.
     /// So it belongs to the first unconfirmed message that looks the same.
-    pub(super) fn returned(&mut self, Inbound { envelope, message }: &Inbound) {
+    pub(super) fn returned(&mut self, Inbound { envelope, message, .. }: &Inbound) {
         let alike = |sent: &Outgoing| {
             !sent.returned
                 && sent.destination.mandatory

@@ -2,7 +2,7 @@
 //! later channel with the same number.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -17,7 +17,7 @@ use super::connection::call;
 use crate::{
     Error, ErrorKind,
     amqp::{
-        ChannelEvent, Frames,
+        Budget, ChannelEvent, Frames,
         wire::socket::{Liveness, Socket},
     },
     error::ensure,
@@ -30,6 +30,7 @@ pub(crate) struct Channel {
     pub(super) lapin: lapin::Channel,
     pub(super) socket: Arc<Socket>,
     pub(super) liveness: Arc<Liveness>,
+    pub(super) budget: Arc<OnceLock<Budget>>,
     pub(super) frame_max: usize,
     pub(super) call_limit: Duration,
     /// lapin cancels a consumer whose handle is dropped. Their deliveries come through the inbox.
@@ -86,6 +87,12 @@ impl Channel {
     /// Fails with the cause if the channel has ended.
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.liveness.check()
+    }
+
+    /// Charges later deliveries to `budget`, and spills the bodies that would take it past half.
+    /// A channel keeps the first budget that it is given.
+    pub(crate) fn limit_bytes(&self, budget: &Budget) {
+        self.budget.get_or_init(|| budget.clone());
     }
 
     /// Major and minor.

@@ -103,7 +103,9 @@ impl Connection {
         })?;
         let (events, receiver) = mpsc::channel(capacity);
         let liveness = Arc::new(Liveness::default());
-        self.socket.register(lapin.id(), Route { events, liveness: Arc::clone(&liveness) })?;
+        let budget = Arc::default();
+        let route = Route { events, liveness: Arc::clone(&liveness), budget: Arc::clone(&budget) };
+        self.socket.register(lapin.id(), route)?;
         let inbox = Inbox::new(receiver, Arc::clone(&liveness));
         let frame_max = self.frame_max();
         Ok((
@@ -111,6 +113,7 @@ impl Connection {
                 lapin,
                 socket: Arc::clone(&self.socket),
                 liveness,
+                budget,
                 frame_max,
                 call_limit: self.call_limit,
                 consumers: Mutex::default(),

@@ -1,7 +1,13 @@
-//! The frame guard: splits what the broker sends into our events and lapin's frames. It does no
-//! I/O.
+//! The frame guard: splits what the broker sends into our events and lapin's frames. It never
+//! touches the socket.
 
-use super::{fault, frames::*};
+use super::{
+    body::Body,
+    budget::{Budget, Charge},
+    fault,
+    frames::*,
+    spill::{SpillFiles, Spilled},
+};
 use crate::{
     Error, ErrorKind,
     error::ensure,
@@ -23,13 +29,33 @@ pub(crate) struct Envelope {
     pub(crate) destination: Destination,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(crate) struct Inbound {
     pub(crate) envelope: Envelope,
     pub(crate) message: Message,
+    /// What is in memory, on a channel that limits bytes. A small message has none.
+    pub(crate) charge: Option<Charge>,
+    /// The body, if it is in a file. That of `message` is then empty.
+    pub(crate) spilled: Option<Spilled>,
 }
 
-#[derive(Debug, PartialEq)]
+impl Inbound {
+    pub(crate) fn new(envelope: Envelope, message: Message) -> Self {
+        Self { envelope, message, charge: None, spilled: None }
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl PartialEq for Inbound {
+    fn eq(&self, other: &Self) -> bool {
+        let spilled = |inbound: &Self| inbound.spilled.as_ref().map(Spilled::len);
+        (&self.envelope, &self.message, spilled(self))
+            == (&other.envelope, &other.message, spilled(other))
+    }
+}
+
+#[derive(Debug)]
+#[cfg_attr(any(test, fuzzing), derive(PartialEq))]
 pub(crate) enum ChannelEvent {
     Delivered(Box<Inbound>),
     Returned(Box<Inbound>),
@@ -46,6 +72,8 @@ pub(crate) enum ChannelEvent {
 pub(in crate::amqp) trait Sink {
     fn event(&mut self, channel: u16, event: ChannelEvent);
     fn channel_closed(&mut self, channel: u16, cause: Error);
+    /// What limits the bytes of this channel's deliveries, if anything does.
+    fn budget(&self, channel: u16) -> Option<Budget>;
     fn blocked(&mut self, reason: Option<String>);
     /// The broker's major and minor version, which lapin hides.
     fn version(&mut self, version: (u32, u32));
@@ -57,15 +85,15 @@ struct Partial {
     channel: u16,
     returned: bool,
     inbound: Box<Inbound>,
-    body: Vec<u8>,
-    /// Known once the header has come.
-    size: Option<usize>,
+    /// There once the header has come.
+    body: Option<Body>,
 }
 
 #[derive(Default)]
 pub(in crate::amqp) struct Guard {
     /// At most one for each channel, and nearly always at most one in all.
     partials: Vec<Partial>,
+    files: SpillFiles,
 }
 
 impl Guard {
@@ -102,11 +130,10 @@ impl Guard {
         let channel = u16::from_be_bytes([frame[1], frame[2]]);
         let payload = Cursor(&frame[PREFIX..frame.len() - 1]);
         match frame[0] {
-            METHOD => return self.method(channel, payload, frame, sink),
-            HEADER | BODY => self.content(channel, frame[0], payload, sink)?,
-            _ => {}
+            METHOD => self.method(channel, payload, frame, sink),
+            HEADER | BODY => self.content(channel, frame[0], payload, sink),
+            _ => Some(Ok(())),
         }
-        Some(Ok(()))
     }
 
     fn method(
@@ -178,8 +205,8 @@ impl Guard {
     }
 
     fn begin(&mut self, channel: u16, returned: bool, envelope: Envelope) {
-        let inbound = Box::new(Inbound { envelope, message: Message::default() });
-        self.partials.push(Partial { channel, returned, inbound, body: Vec::new(), size: None });
+        let inbound = Box::new(Inbound::new(envelope, Message::default()));
+        self.partials.push(Partial { channel, returned, inbound, body: None });
     }
 
     fn content(
@@ -188,29 +215,32 @@ impl Guard {
         kind: u8,
         mut input: Cursor<'_>,
         sink: &mut impl Sink,
-    ) -> Option<()> {
+    ) -> Option<Result<(), Error>> {
         let index = self.partials.iter().position(|partial| partial.channel == channel)?;
         let partial = &mut self.partials[index];
-        match (kind, partial.size) {
+        match (kind, &mut partial.body) {
             (HEADER, None) => {
                 let _class_and_weight = input.u32()?;
                 let size = input.u64().filter(|&size| size <= MAX_BODY)? as usize;
+                let properties = input.0.len();
                 partial.inbound.message = Message::decode_properties(&mut input)?;
-                partial.body.reserve_exact(size.min(MAX_FRAME));
-                partial.size = Some(size);
+                let budget = || sink.budget(channel).filter(|_| !partial.returned);
+                partial.body = Some(Body::new(properties, size, budget, &mut self.files));
             }
-            (BODY, Some(size)) if input.0.len() <= size - partial.body.len() => {
-                partial.body.extend_from_slice(input.0)
+            (BODY, Some(body)) if input.0.len() <= body.missing() => {
+                if let Err(error) = body.append(input.0, &mut self.files) {
+                    return Some(Err(error));
+                }
             }
             _ => return None,
         }
-        if partial.size == Some(partial.body.len()) {
-            let Partial { returned, mut inbound, body, .. } = self.partials.swap_remove(index);
-            inbound.message.body = body.into();
+        if let Some(body) = partial.body.take_if(|body| body.missing() == 0) {
+            let Partial { returned, mut inbound, .. } = self.partials.swap_remove(index);
+            body.complete(&mut inbound);
             let event = if returned { ChannelEvent::Returned } else { ChannelEvent::Delivered };
             sink.event(channel, event(inbound));
         }
-        Some(())
+        Some(Ok(()))
     }
 }
 
@@ -238,6 +268,10 @@ impl Sink for Split {
         self.events.push((channel, event));
     }
     fn channel_closed(&mut self, _: u16, _: Error) {}
+    /// Odd channels spill all that can be spilled.
+    fn budget(&self, channel: u16) -> Option<Budget> {
+        (channel % 2 == 1).then(|| Budget::new(0))
+    }
     fn blocked(&mut self, _: Option<String>) {}
     fn version(&mut self, _: (u32, u32)) {}
     fn forward(&mut self, frame: &[u8]) {
@@ -311,6 +345,23 @@ mod tests {
                 prop_assert_eq!(inbound.envelope.destination.routing_key.as_bytes(), key);
                 prop_assert_eq!(inbound.message.correlation_id.as_ref().unwrap().as_bytes(), key);
                 prop_assert_eq!(inbound.message.body(), body);
+            }
+        }
+
+        #[test]
+        fn a_large_body_goes_to_a_file_only_on_a_channel_with_a_budget(
+            sent in vec((Just(Vec::new()), vec(any::<u8>(), 1024..1200)), 1..4),
+            step in 1_usize..2000,
+        ) {
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            let events = split_stream(&stream(&sent), step).events;
+            prop_assert_eq!(events.len(), sent.len());
+            for ((channel, event), (_, body)) in events.into_iter().zip(&sent) {
+                let ChannelEvent::Delivered(inbound) = event else { panic!("{event:?}") };
+                let Inbound { message, spilled, .. } = *inbound;
+                prop_assert_eq!(spilled.is_some(), channel % 2 == 1);
+                let read = spilled.map(|spilled| runtime.block_on(spilled.read()).unwrap());
+                prop_assert_eq!(&[message.body, read.unwrap_or_default()].concat(), body);
             }
         }
 

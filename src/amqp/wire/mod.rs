@@ -1,10 +1,12 @@
 //! The socket, and the frames that we read and write ourselves.
 
+mod body;
 pub(super) mod budget;
 pub(super) mod dial;
 mod fault;
 pub(super) mod frames;
 pub(super) mod guard;
 pub(super) mod socket;
+pub(super) mod spill;
 pub(super) mod tls;
 mod write_buffer;

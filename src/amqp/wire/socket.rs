@@ -18,6 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    budget::Budget,
     fault,
     frames::{HEARTBEAT_FRAME, frame_length},
     guard::{ChannelEvent, Guard, Sink},
@@ -62,11 +63,12 @@ impl Liveness {
 pub(in crate::amqp) struct Route {
     pub(in crate::amqp) events: mpsc::Sender<Vec<ChannelEvent>>,
     pub(in crate::amqp) liveness: Arc<Liveness>,
+    pub(in crate::amqp) budget: Arc<OnceLock<Budget>>,
 }
 
 pub(in crate::amqp) struct Socket {
     pub(in crate::amqp) write_buffer: WriteBuffer,
-    /// Liveness it is the kill switch.
+    /// Ending it is the kill switch.
     pub(in crate::amqp) liveness: Liveness,
     /// Cancelled when the connection's owner lets go of it.
     pub(in crate::amqp) released: CancellationToken,
@@ -284,6 +286,10 @@ impl Sink for Dispatch<'_> {
         if let Some(route) = self.routes.remove(&channel) {
             route.liveness.end(cause);
         }
+    }
+
+    fn budget(&self, channel: u16) -> Option<Budget> {
+        self.routes.get(&channel)?.budget.get().cloned()
     }
 
     fn blocked(&mut self, reason: Option<String>) {

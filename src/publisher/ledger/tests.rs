@@ -55,7 +55,7 @@ proptest! {
                     redelivered: false,
                     destination: Destination::queue("q"),
                 };
-                ledger.returned(&Inbound { envelope, message: message.clone() });
+                ledger.returned(&Inbound::new(envelope, message.clone()));
             }
             // Confirms come in any order, and an ending channel loses some of them.
             random.shuffle(&mut written);
