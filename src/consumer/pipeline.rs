@@ -133,7 +133,7 @@ impl Pipeline {
 
     /// Makes an item of a message, without running user code or decoding its body.
     pub(crate) fn receive(mut inbound: Box<Inbound>, source: &Arc<Source>) -> Item {
-        let Inbound { envelope, message } = &mut *inbound;
+        let Inbound { envelope, message, .. } = &mut *inbound;
         let unpacked = copy::unpack(message);
         let (progress, origin) = copy::resume(&message.headers, &source.queue).unwrap_or_default();
         if let Some(origin) = origin {
@@ -153,7 +153,7 @@ impl Pipeline {
         let mut received = Self::receive(inbound, source);
         let part = |message| {
             Item::new(
-                Box::new(Inbound { envelope: received.delivery.envelope().clone(), message }),
+                Box::new(Inbound::new(received.delivery.envelope().clone(), message)),
                 source,
                 received.progress,
             )

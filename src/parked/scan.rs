@@ -150,7 +150,7 @@ impl Scan {
         Ok(())
     }
 
-    fn examine(&mut self, Inbound { envelope, mut message }: Inbound) -> Entry {
+    fn examine(&mut self, Inbound { envelope, mut message, .. }: Inbound) -> Entry {
         let charged = delivery_count(&envelope, &message) > 0;
         // These count readings of the parking queue, and are no part of the message's history.
         if charged || message.headers.get_int(DELIVERY_COUNT) == Some(0) {

@@ -178,7 +178,7 @@ impl BlockingQueueConsumer {
                 }
                 _ => continue,
             };
-            let Inbound { envelope, message } = &*inbound;
+            let Inbound { envelope, message, .. } = &*inbound;
             self.last_tag = envelope.tag;
             self.acks.open(envelope.tag, now);
             self.feed.meters.received.increment(1);
