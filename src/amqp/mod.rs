@@ -7,13 +7,15 @@
 //! crosses to lapin's thread, and dropping the socket ends any wait.
 
 mod control;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 #[cfg(fuzzing)]
 pub(crate) use self::wire::guard::split_stream;
 pub(crate) use self::{
     control::{
-        channel::{Channel, ConsumeOptions, Inbox},
+        channel::{Channel, ConsumeOptions},
         connection::{Connection, Login, Tuning},
     },
     wire::{
@@ -21,6 +23,7 @@ pub(crate) use self::{
         dial::Endpoint,
         frames::{FRAME_HEADROOM, Frames, check_header_size},
         guard::{ChannelEvent, Envelope, Inbound},
+        inbox::Inbox,
         socket::OnBlocked,
         spill::Spilled,
         tls::{Pem, TlsConnector, client_config},

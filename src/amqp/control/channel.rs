@@ -11,17 +11,17 @@ use lapin::{
     options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, ConfirmSelectOptions},
     types::{FieldTable, ShortString},
 };
-use tokio::sync::mpsc;
 
 use super::connection::call;
 use crate::{
     Error, ErrorKind,
     amqp::{
-        Budget, ChannelEvent, Frames,
+        Budget, Frames, Inbound, Inbox,
         wire::socket::{Liveness, Socket},
     },
     error::ensure,
     message::Text,
+    topology::check_name,
     util::lock,
 };
 
@@ -37,14 +37,6 @@ pub(crate) struct Channel {
     pub(super) consumers: Mutex<Vec<lapin::Consumer>>,
 }
 
-/// What the broker sends on a channel: a bounded buffer that the socket's task fills.
-pub(crate) struct Inbox {
-    reads: mpsc::Receiver<Vec<ChannelEvent>>,
-    /// What is left of the latest read.
-    events: std::vec::IntoIter<ChannelEvent>,
-    liveness: Arc<Liveness>,
-}
-
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ConsumeOptions<'a> {
     pub(crate) queue: &'a str,
@@ -55,38 +47,23 @@ pub(crate) struct ConsumeOptions<'a> {
     pub(crate) prefetch: Option<u16>,
     pub(crate) exclusive: bool,
     pub(crate) priority: i32,
-}
-
-impl Inbox {
-    pub(super) fn new(reads: mpsc::Receiver<Vec<ChannelEvent>>, liveness: Arc<Liveness>) -> Self {
-        Self { reads, events: Default::default(), liveness }
-    }
-
-    /// The next event. After the last one of a channel that has ended, the cause.
-    pub(crate) async fn next(&mut self) -> Result<ChannelEvent, Error> {
-        loop {
-            if let Some(event) = self.events.next() {
-                return Ok(event);
-            }
-            match self.reads.recv().await {
-                Some(read) => self.events = read.into_iter(),
-                None => return Err(self.liveness.ended().await),
-            }
-        }
-    }
-
-    pub(crate) fn try_next(&mut self) -> Option<ChannelEvent> {
-        if self.events.len() == 0 {
-            self.events = self.reads.try_recv().ok()?.into_iter();
-        }
-        self.events.next()
-    }
+    /// How many milliseconds a delivery may stay unacked, in place of the queue's own limit. It is
+    /// sent only if `quorum` is set.
+    pub(crate) timeout: Option<u32>,
+    /// The queue is known to be a quorum queue.
+    pub(crate) quorum: bool,
 }
 
 impl Channel {
     /// Fails with the cause if the channel has ended.
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.liveness.check()
+    }
+
+    /// Resolves with the cause when the channel has ended, without keeping it open.
+    pub(crate) fn ended(&self) -> impl Future<Output = Error> + use<> {
+        let liveness = Arc::clone(&self.liveness);
+        async move { liveness.ended().await }
     }
 
     /// Charges later deliveries to `budget`, and spills the bodies that would take it past half.
@@ -146,6 +123,11 @@ impl Channel {
             // Sent even when it is 0, because streams refuse it, and so are never consumed.
             arguments.insert("x-priority".into(), options.priority.into());
         }
+        // Before 4.3 the argument does nothing, and from then on a classic queue refuses it.
+        let heeded = options.quorum && self.broker_version() >= (4, 3);
+        if let Some(timeout) = options.timeout.filter(|_| heeded) {
+            arguments.insert("x-consumer-timeout".into(), i64::from(timeout).into());
+        }
         let flags = BasicConsumeOptions {
             exclusive: options.exclusive,
             no_ack: options.prefetch.is_none(),
@@ -156,6 +138,23 @@ impl Channel {
         let consumer = self.call(self.lapin.basic_consume(queue, tag, flags, arguments)).await?;
         lock(&self.consumers).push(consumer);
         Ok(())
+    }
+
+    /// Fetches one message, which needs an ack. Other events stay in the inbox, in their order.
+    ///
+    /// Giving up, at the deadline or by dropping the future, ends the channel: a late answer would
+    /// be a message that nobody settles.
+    pub(crate) async fn get(
+        &self,
+        inbox: &mut Inbox,
+        queue: &str,
+    ) -> Result<Option<Box<Inbound>>, Error> {
+        check_name("queue name", queue)?;
+        let mut asking = Asking(Some(self));
+        self.write(|frames| frames.get(queue));
+        let got = self.call(inbox.got().map(Ok)).await?;
+        asking.0 = None;
+        Ok(got)
     }
 
     /// Cancels a consumer. What it was given stays ours to settle.
@@ -188,6 +187,14 @@ impl Channel {
         call(&self.liveness, self.call_limit, rpc).await.map_err(known)
     }
 
+    /// Closes the channel without waiting for the broker.
+    fn abandon(&self) {
+        self.end();
+        // The first poll queues the frame. lapin's own close on drop would wait for a consumer
+        // whose `basic.consume` we gave up on.
+        let _ = self.lapin.close(200, "closing".into()).now_or_never();
+    }
+
     fn end(&self) {
         self.liveness.end(Error::new(ErrorKind::Connection, "the channel was closed"));
         self.socket.unregister(self.lapin.id(), &self.liveness);
@@ -196,10 +203,18 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.end();
-        // The first poll queues the frame. lapin's own close on drop would wait for a consumer
-        // whose `basic.consume` we gave up on.
-        let _ = self.lapin.close(200, "closing".into()).now_or_never();
+        self.abandon();
+    }
+}
+
+/// Ends the channel, if it still has one when it is dropped.
+struct Asking<'a>(Option<&'a Channel>);
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        if let Some(channel) = self.0 {
+            channel.abandon();
+        }
     }
 }
 

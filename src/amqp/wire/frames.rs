@@ -33,6 +33,9 @@ pub(in crate::amqp) const BASIC_CANCEL: Method = (60, 30);
 pub(in crate::amqp) const BASIC_PUBLISH: Method = (60, 40);
 pub(in crate::amqp) const BASIC_RETURN: Method = (60, 50);
 pub(in crate::amqp) const BASIC_DELIVER: Method = (60, 60);
+pub(in crate::amqp) const BASIC_GET: Method = (60, 70);
+pub(in crate::amqp) const BASIC_GET_OK: Method = (60, 71);
+pub(in crate::amqp) const BASIC_GET_EMPTY: Method = (60, 72);
 pub(in crate::amqp) const BASIC_ACK: Method = (60, 80);
 pub(in crate::amqp) const BASIC_REJECT: Method = (60, 90);
 pub(in crate::amqp) const BASIC_NACK: Method = (60, 120);
@@ -79,6 +82,15 @@ impl Frames<'_> {
             out.put_u8(destination.mandatory.into());
         });
         self.content(properties, body);
+    }
+
+    /// The caller has checked the name. The message will need an ack.
+    pub(in crate::amqp) fn get(&mut self, queue: &str) {
+        self.method(BASIC_GET, |out| {
+            out.put_u16(0);
+            put_short(out, queue.as_bytes());
+            out.put_u8(0);
+        });
     }
 
     pub(in crate::amqp) fn content(&mut self, properties: &[u8], body: &[u8]) {

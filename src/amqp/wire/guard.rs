@@ -23,7 +23,7 @@ const MAX_BODY: u64 = 512 << 20;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Envelope {
     pub(crate) tag: u64,
-    /// The number that ends the consumer's tag.
+    /// The number that ends the consumer's tag, or 0 if no consumer received it.
     pub(crate) consumer: u32,
     pub(crate) redelivered: bool,
     pub(crate) destination: Destination,
@@ -59,6 +59,8 @@ impl PartialEq for Inbound {
 pub(crate) enum ChannelEvent {
     Delivered(Box<Inbound>),
     Returned(Box<Inbound>),
+    /// The answer to a `basic.get`, which the call that asked takes out of the inbox.
+    Got(Option<Box<Inbound>>),
     Confirmed {
         tag: u64,
         multiple: bool,
@@ -80,10 +82,18 @@ pub(in crate::amqp) trait Sink {
     fn forward(&mut self, frame: &[u8]);
 }
 
-/// A delivery or a return whose frames are still arriving.
+/// The method that announced a message.
+#[derive(Clone, Copy, PartialEq)]
+enum Arrival {
+    Deliver,
+    Return,
+    Get,
+}
+
+/// A message whose frames are still arriving.
 struct Partial {
     channel: u16,
-    returned: bool,
+    arrival: Arrival,
     inbound: Box<Inbound>,
     /// There once the header has come.
     body: Option<Body>,
@@ -147,17 +157,17 @@ impl Guard {
         self.partials.retain(|partial| partial.channel != channel);
         match (input.u16()?, input.u16()?) {
             BASIC_DELIVER => {
-                let (consumer, tag, redelivered) =
-                    (consumer_number(input.short()?), input.u64()?, input.u8()? != 0);
-                let destination = read_destination(&mut input)?;
-                self.begin(channel, false, Envelope { tag, consumer, redelivered, destination });
+                let consumer = consumer_number(input.short()?);
+                self.begin(channel, Arrival::Deliver, read_envelope(consumer, &mut input)?);
             }
+            BASIC_GET_OK => self.begin(channel, Arrival::Get, read_envelope(0, &mut input)?),
+            BASIC_GET_EMPTY => sink.event(channel, ChannelEvent::Got(None)),
             BASIC_RETURN => {
                 let (_code, _text) = (input.u16()?, input.short()?);
                 let destination = read_destination(&mut input)?;
                 self.begin(
                     channel,
-                    true,
+                    Arrival::Return,
                     Envelope { tag: 0, consumer: 0, redelivered: false, destination },
                 );
             }
@@ -204,9 +214,9 @@ impl Guard {
         Some(Ok(()))
     }
 
-    fn begin(&mut self, channel: u16, returned: bool, envelope: Envelope) {
+    fn begin(&mut self, channel: u16, arrival: Arrival, envelope: Envelope) {
         let inbound = Box::new(Inbound::new(envelope, Message::default()));
-        self.partials.push(Partial { channel, returned, inbound, body: None });
+        self.partials.push(Partial { channel, arrival, inbound, body: None });
     }
 
     fn content(
@@ -224,7 +234,7 @@ impl Guard {
                 let size = input.u64().filter(|&size| size <= MAX_BODY)? as usize;
                 let properties = input.0.len();
                 partial.inbound.message = Message::decode_properties(&mut input)?;
-                let budget = || sink.budget(channel).filter(|_| !partial.returned);
+                let budget = || sink.budget(channel).filter(|_| partial.arrival != Arrival::Return);
                 partial.body = Some(Body::new(properties, size, budget, &mut self.files));
             }
             (BODY, Some(body)) if input.0.len() <= body.missing() => {
@@ -235,13 +245,22 @@ impl Guard {
             _ => return None,
         }
         if let Some(body) = partial.body.take_if(|body| body.missing() == 0) {
-            let Partial { returned, mut inbound, .. } = self.partials.swap_remove(index);
+            let Partial { arrival, mut inbound, .. } = self.partials.swap_remove(index);
             body.complete(&mut inbound);
-            let event = if returned { ChannelEvent::Returned } else { ChannelEvent::Delivered };
-            sink.event(channel, event(inbound));
+            let event = match arrival {
+                Arrival::Deliver => ChannelEvent::Delivered(inbound),
+                Arrival::Return => ChannelEvent::Returned(inbound),
+                Arrival::Get => ChannelEvent::Got(Some(inbound)),
+            };
+            sink.event(channel, event);
         }
         Some(Ok(()))
     }
+}
+
+fn read_envelope(consumer: u32, input: &mut Cursor<'_>) -> Option<Envelope> {
+    let (tag, redelivered) = (input.u64()?, input.u8()? != 0);
+    Some(Envelope { tag, consumer, redelivered, destination: read_destination(input)? })
 }
 
 fn read_destination(input: &mut Cursor<'_>) -> Option<Destination> {

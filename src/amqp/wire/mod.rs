@@ -6,6 +6,7 @@ pub(super) mod dial;
 mod fault;
 pub(super) mod frames;
 pub(super) mod guard;
+pub(super) mod inbox;
 pub(super) mod socket;
 pub(super) mod spill;
 pub(super) mod tls;
