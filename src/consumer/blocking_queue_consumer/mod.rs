@@ -145,8 +145,15 @@ impl BlockingQueueConsumer {
             (self.feed.settings(), self.feed.queue.name(), self.consumers_made);
         let (tag, exclusive, priority) =
             (&settings.consumer_tag, settings.exclusive, settings.consumer_priority);
-        let options =
-            ConsumeOptions { queue, tag, number, prefetch: Some(prefetch), exclusive, priority };
+        let options = ConsumeOptions {
+            queue,
+            tag,
+            number,
+            prefetch: Some(prefetch),
+            exclusive,
+            priority,
+            ..Default::default()
+        };
         self.channel.consume(options).await.map_err(|error| self.feed.cannot_consume(error))?;
         self.last_credit = Instant::now();
         Ok(Subscription { number, prefetch, after_tag: self.last_tag })
