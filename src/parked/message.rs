@@ -100,15 +100,6 @@ impl ParkedMessage {
     }
 }
 
-/// The copy that takes a message's place in its parking queue.
-pub(super) fn renewal(mut message: Message) -> Message {
-    // It is all that says where and why a dead-lettered message failed.
-    let deaths = message.headers.remove(DEATH);
-    copy::disarm(&mut message);
-    message.headers.extend(deaths.map(|deaths| (DEATH, deaths)));
-    message
-}
-
 fn sent_to(death: &Headers) -> Option<Destination> {
     let key = death.get("routing-keys")?.as_array()?.first()?.to_text()?;
     Some(Destination::received(death.get("exchange")?.to_text()?, key))

@@ -4,7 +4,7 @@ use futures::future::{OptionFuture, join_all};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Parked, ParkedMessage, Progress, message::renewal, reader::Reader};
+use super::{Parked, ParkedMessage, Progress, reader::Reader};
 use crate::{
     Error, ErrorKind,
     amqp::Inbound,
@@ -200,8 +200,9 @@ impl Scan {
     /// A client cannot read a queue's delivery limit, so no message is returned to it a second
     /// time.
     async fn renew(&self, page: &mut [Entry]) -> Result<(), Error> {
-        let copy =
-            |entry: &Entry| (entry.renew && !entry.done).then(|| renewal(entry.message.clone()));
+        let copy = |entry: &Entry| {
+            (entry.renew && !entry.done).then(|| copy::renewal(entry.message.clone()))
+        };
         self.send_all(&self.parking_queue, page, copy).await
     }
 

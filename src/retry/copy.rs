@@ -84,6 +84,15 @@ pub(crate) fn of(mut message: Message, report: &Report<'_>) -> Message {
     message
 }
 
+/// The copy that takes a message's place in its queue, with no count of returns.
+pub(crate) fn renewal(mut message: Message) -> Message {
+    // It is all that says where and why a dead-lettered message failed.
+    let deaths = message.headers.remove(DEATH);
+    disarm(&mut message);
+    message.headers.extend(deaths.map(|deaths| (DEATH, deaths)));
+    message
+}
+
 /// Lets the listener of `queue` see `origin` as the message's destination.
 pub(crate) fn mark_origin(headers: &mut Headers, queue: &str, origin: &Destination) {
     headers.insert(FAILED_QUEUE, queue);
