@@ -1,5 +1,7 @@
 //! Declaring, inspecting and deleting.
 
+use tokio::time::timeout;
+
 use super::Broker;
 use crate::{
     Error,
@@ -38,7 +40,10 @@ impl Broker {
                 "a bare name is never declared; use Queue::quorum({name:?}) or Queue::classic({name:?})"
             );
         }
-        self.0.admin.with_channel(async |channel| channel.declare(&declaration).await).await
+        let limit = self.settings().timeout;
+        timeout(limit, self.0.admin.declare(&declaration))
+            .await
+            .map_err(|_| Error::unanswered(limit))?
     }
 
     /// Removes a binding, if it exists.

@@ -3,6 +3,7 @@
 mod address;
 mod connector;
 mod credentials;
+mod declaring;
 mod link;
 mod settings;
 

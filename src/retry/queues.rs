@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     message::{Destination, millis},
-    topology::{Overflow, Queue},
+    topology::{Overflow, Queue, UNREACHABLE_LIMIT},
 };
 
 pub(crate) fn parking_queue_name(queue: &str) -> String {
@@ -13,7 +13,7 @@ pub(crate) fn parking_queue_name(queue: &str) -> String {
 
 /// Reading parked messages returns them to the queue, and that must never delete them.
 pub(crate) fn parking_queue(name: &str) -> Queue {
-    Queue::quorum(name).delivery_limit(i32::MAX as u32)
+    Queue::quorum(name).plain().delivery_limit(UNREACHABLE_LIMIT)
 }
 
 pub(super) fn delay_queue_prefix(queue: &str) -> String {
@@ -31,6 +31,7 @@ pub(crate) fn delay_queue_name(queue: &str, delay: Duration) -> String {
 /// Messages expire only at the head of a queue, so each wait has a queue of its own.
 pub(crate) fn delay_queue(queue: &str, delay: Duration) -> Queue {
     Queue::quorum(delay_queue_name(queue, delay))
+        .plain()
         .message_ttl(delay)
         .dead_letter_to(Destination::queue(queue))
         // Without both of these, dead-lettering is at most once.

@@ -1,5 +1,7 @@
 //! What a client has found out about a queue on the broker.
 
+use super::additions::Additions;
+
 /// A queue's type and the arguments that decide how to consume it. No policy shows here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct QueueFacts {
@@ -12,4 +14,13 @@ pub(crate) struct QueueFacts {
     pub(crate) dead_letters: bool,
     /// The broker may delete it while it has no consumer.
     pub(crate) needs_consumer: bool,
+    /// What to declare it with next time, so that the broker does not refuse.
+    pub(crate) additions: Additions,
+}
+
+impl QueueFacts {
+    /// The careful assumptions about a queue whose arguments the broker would not tell.
+    pub(crate) fn assumed(quorum: bool) -> Self {
+        Self { quorum, needs_consumer: true, ..Self::default() }
+    }
 }

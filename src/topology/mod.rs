@@ -1,13 +1,20 @@
 //! Queues, exchanges and bindings as plain data.
 
+mod additions;
 mod binding;
 mod exchange;
 mod facts;
+mod guess;
 mod queue;
+mod refusal;
 
-pub(crate) use self::facts::QueueFacts;
-
-pub(crate) use self::binding::Target;
+pub(crate) use self::{
+    additions::UNREACHABLE_LIMIT,
+    binding::Target,
+    facts::QueueFacts,
+    guess::{Guess, Properties},
+    refusal::{Refusal, STREAM_OFFSET},
+};
 pub use self::{
     binding::Binding,
     exchange::Exchange,

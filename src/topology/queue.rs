@@ -8,8 +8,11 @@ use crate::message::{
 };
 use crate::{Error, error::ensure};
 
-const DELIVERY_LIMIT: &str = "x-delivery-limit";
-const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+pub(super) const QUEUE_TYPE: &str = "x-queue-type";
+pub(super) const DELIVERY_LIMIT: &str = "x-delivery-limit";
+pub(super) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+pub(super) const SINGLE_ACTIVE: &str = "x-single-active-consumer";
+pub(super) const EXPIRES: &str = "x-expires";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -45,6 +48,7 @@ pub enum Overflow {
 pub struct Queue {
     name: String,
     kind: Kind,
+    plain: bool,
     pub(crate) arguments: Headers,
     pub(crate) bindings: Vec<Binding>,
 }
@@ -52,13 +56,21 @@ pub struct Queue {
 impl Queue {
     /// A durable, replicated queue. It counts deliveries, which lets a container park a message
     /// that kills the process.
+    ///
+    /// It is created with two more arguments, unless you set them or make it [`plain`](Self::plain):
+    ///
+    /// - `x-delivery-limit` 2147483647, so that no number of outages deletes a message;
+    /// - `x-consumer-disconnected-timeout` 1000, so that RabbitMQ 4.3 holds the messages of a
+    ///   consumer whose node has died for a second, and not for a minute.
+    ///
+    /// A queue that exists without them, or with other values, is used as it is.
     pub fn quorum(name: impl Into<String>) -> Self {
-        Self::new(name.into(), Kind::Quorum).argument("x-queue-type", "quorum")
+        Self::new(name.into(), Kind::Quorum).argument(QUEUE_TYPE, "quorum")
     }
 
     /// A durable queue on one node.
     pub fn classic(name: impl Into<String>) -> Self {
-        Self::new(name.into(), Kind::Classic).argument("x-queue-type", "classic")
+        Self::new(name.into(), Kind::Classic).argument(QUEUE_TYPE, "classic")
     }
 
     /// A queue with a generated name that lives as long as its container's connection. After a
@@ -69,12 +81,19 @@ impl Queue {
     }
 
     fn new(name: String, kind: Kind) -> Self {
-        Self { name, kind, arguments: Headers::new(), bindings: Vec::new() }
+        Self { name, kind, plain: false, arguments: Headers::new(), bindings: Vec::new() }
     }
 
     /// The name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Creates a [quorum](Self::quorum) queue with only the arguments that you set. Use it for a
+    /// queue that another application also declares: the broker refuses a declaration whose
+    /// arguments differ from the queue's.
+    pub fn plain(self) -> Self {
+        Self { plain: true, ..self }
     }
 
     /// Binds the queue to `exchange`. Use a [`Binding`] to match on headers.
@@ -100,7 +119,7 @@ impl Queue {
 
     /// Delivers to one consumer at a time, while the others stand by.
     pub fn single_active_consumer(self) -> Self {
-        self.argument("x-single-active-consumer", true)
+        self.argument(SINGLE_ACTIVE, true)
     }
 
     /// Expires the messages that have waited this long. Zero means never.
@@ -110,7 +129,7 @@ impl Queue {
 
     /// Deletes the queue when it has been unused this long. Zero means never.
     pub fn expires(self, unused: Duration) -> Self {
-        self.duration("x-expires", unused)
+        self.duration(EXPIRES, unused)
     }
 
     /// Limits the number of waiting messages; see [`overflow`](Self::overflow).
@@ -189,6 +208,11 @@ impl Queue {
         self.kind == Kind::Quorum
     }
 
+    /// Whether we create it with arguments that the user did not set.
+    pub(crate) fn has_additions(&self) -> bool {
+        is_quorum(&self.arguments) && !self.plain
+    }
+
     pub(crate) fn known_delivery_limit(&self) -> Option<u32> {
         self.arguments.get_int(DELIVERY_LIMIT)
     }
@@ -196,6 +220,10 @@ impl Queue {
     pub(crate) fn dead_letters(&self) -> bool {
         self.arguments.get(DEAD_LETTER_EXCHANGE).is_some()
     }
+}
+
+pub(super) fn is_quorum(arguments: &Headers) -> bool {
+    arguments.get_str(QUEUE_TYPE) == Some("quorum")
 }
 
 impl From<String> for Queue {

@@ -11,44 +11,35 @@ use crate::{
     Error, ErrorKind,
     amqp::check_header_size,
     message::{Headers, MAX_NAME},
-    topology::{Binding, Declaration, Exchange, Queue, Target, check_name},
+    topology::{Binding, Exchange, Properties, STREAM_OFFSET, Target, check_name},
 };
 
 impl Channel {
-    pub(crate) async fn declare(&self, declaration: &Declaration) -> Result<(), Error> {
-        match declaration {
-            Declaration::Exchange(exchange) => self.declare_exchange(exchange).await,
-            Declaration::Queue(queue) => self.declare_queue(queue).await,
-            Declaration::Binding(binding) => self.bind(binding, true).await,
-        }
+    pub(crate) async fn declare_queue(
+        &self,
+        name: &str,
+        properties: &Properties,
+    ) -> Result<(), Error> {
+        let &Properties { durable, exclusive, auto_delete, ref arguments } = properties;
+        let options = QueueDeclareOptions { durable, exclusive, auto_delete, ..Default::default() };
+        self.call(self.lapin.queue_declare(queue_name(name)?, options, self.table(arguments)?))
+            .await
+            .map(drop)
     }
 
-    /// Declares the queue, if it is ours to declare, and its bindings.
-    pub(crate) async fn declare_queue(&self, queue: &Queue) -> Result<(), Error> {
-        queue.check()?;
-        if queue.is_declared() {
-            let exclusive = queue.is_temporary();
-            let options =
-                QueueDeclareOptions { durable: !exclusive, exclusive, ..Default::default() };
-            let declare = async {
-                self.call(self.lapin.queue_declare(
-                    queue_name(queue.name())?,
-                    options,
-                    self.table(&queue.arguments)?,
-                ))
-                .await
-            };
-            declare.await.map_err(|error| {
-                error.context(format_args!("cannot declare queue {:?}", queue.name()))
-            })?;
-        }
-        for binding in &queue.bindings {
-            self.bind(binding, true).await?;
-        }
-        Ok(())
+    /// Asks to consume in a way that every type of queue refuses, and so receives nothing. The
+    /// refusal names the type.
+    pub(crate) async fn ask_queue_type(&self, name: &str) -> Result<(), Error> {
+        // Only a stream takes an offset, and it takes no priority.
+        let mut arguments = Headers::from_iter([("x-priority", 0)]);
+        arguments.insert(STREAM_OFFSET, "next");
+        let (name, arguments) = (queue_name(name)?, self.table(&arguments)?);
+        self.call(self.lapin.basic_consume(name, "type".into(), Default::default(), arguments))
+            .await
+            .map(drop)
     }
 
-    async fn declare_exchange(&self, exchange: &Exchange) -> Result<(), Error> {
+    pub(crate) async fn declare_exchange(&self, exchange: &Exchange) -> Result<(), Error> {
         let Exchange { name, kind, auto_delete, internal, arguments } = exchange;
         let options = ExchangeDeclareOptions {
             durable: true,

@@ -1,0 +1,55 @@
+//! One call about a queue, made so that its refusal harms nothing else.
+
+use crate::{
+    Error,
+    connection::Link,
+    topology::{Properties, Refusal},
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum Question<'a> {
+    Exists,
+    Declare(&'a Properties),
+    Type,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Expect {
+    Consent,
+    Refusal,
+}
+
+impl Link {
+    /// A refusal that is [unworded](Refusal::Unworded) ends the connection, so a call that risks
+    /// one gets a connection of its own. So does a call that has met one, which may have been meant
+    /// for another call.
+    pub(super) async fn ask(
+        &self,
+        queue: &str,
+        question: Question<'_>,
+        expect: Expect,
+    ) -> Result<(), Error> {
+        // A link that is closed must open no spare one.
+        self.connection().await?;
+        if queue.is_ascii() || expect == Expect::Consent {
+            match self.ask_on_new_channel(queue, question).await {
+                Err(error)
+                    if Refusal::parse(&error.to_string(), queue) == Some(Refusal::Unworded) => {}
+                answer => return answer,
+            }
+        }
+        let spare = Link::new(&self.connector, "declare");
+        let answer = spare.ask_on_new_channel(queue, question).await;
+        spare.close().await;
+        answer
+    }
+
+    async fn ask_on_new_channel(&self, queue: &str, question: Question<'_>) -> Result<(), Error> {
+        let (channel, _inbox) = self.channel(1).await?;
+        match question {
+            Question::Exists => channel.inspect_queue(queue).await.map(drop),
+            Question::Declare(properties) => channel.declare_queue(queue, properties).await,
+            Question::Type => channel.ask_queue_type(queue).await,
+        }
+    }
+}
