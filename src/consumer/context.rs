@@ -10,15 +10,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{ContainerSettings, Trouble, pipeline::Pipeline};
 use crate::{
-    Error, ErrorKind,
-    amqp::Channel,
+    Error,
     broker::Broker,
     connection::Link,
     listener::Delivery,
     publisher::ConfirmChannel,
     retry::{Breaker, DeliveryLimits, queues},
     telemetry::{Event, QueueMeters, Throttle},
-    topology::{Declaration, Queue},
+    topology::{Declaration, Queue, QueueFacts},
     util::lock,
 };
 
@@ -54,6 +53,7 @@ pub(crate) struct QueueContext {
     /// The container is stopping, or the queue is being removed.
     pub(crate) stopping: CancellationToken,
     pub(crate) meters: QueueMeters,
+    facts: Mutex<Option<QueueFacts>>,
     trouble: Mutex<Option<Trouble>>,
     trouble_log: Throttle,
     recovery_log: Throttle,
@@ -83,6 +83,7 @@ impl QueueContext {
             replies: core.broker.0.publishing.container_channel(),
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
+            facts: Mutex::default(),
             trouble: Mutex::default(),
             trouble_log: Throttle::default(),
             recovery_log: Throttle::default(),
@@ -96,9 +97,16 @@ impl QueueContext {
         &self.core.pipeline.settings
     }
 
-    pub(crate) async fn declare(&self, channel: &Channel) -> Result<(), Error> {
+    pub(crate) async fn declare(&self) -> Result<(), Error> {
         for declaration in &self.topology {
-            channel.declare(declaration).await?;
+            match declaration {
+                Declaration::Queue(queue) if *queue == self.queue => {
+                    let known = *lock(&self.facts);
+                    let facts = self.link.establish(queue, known).await?;
+                    *lock(&self.facts) = Some(facts);
+                }
+                _ => self.link.declare(declaration).await?,
+            }
         }
         Ok(())
     }
@@ -106,15 +114,7 @@ impl QueueContext {
     /// Finds the faults that it can without subscribing. A deploy that fails on one queue, again
     /// and again, must not charge the messages of another.
     pub(crate) async fn prepare(&self) -> Result<(), Error> {
-        let (channel, _inbox) = self.link.channel(1).await?;
-        self.declare(&channel).await?;
-        match channel.inspect_queue(self.queue.name()).await {
-            // Some brokers let a user consume a queue that the same user may not inspect.
-            Err(error) if error.kind() != ErrorKind::AccessRefused => {
-                Err(self.cannot_consume(error))
-            }
-            _ => Ok(()),
-        }
+        self.declare().await
     }
 
     /// Declares a queue that copies turn out to need. Many can find it missing at the same moment,
@@ -125,8 +125,7 @@ impl QueueContext {
         match &*latest {
             Some((name, at, result)) if name == queue.name() && *at >= asked => result.clone(),
             _ => {
-                let result =
-                    async { self.link.channel(1).await?.0.declare_queue(queue).await }.await;
+                let result = self.link.declare(&queue.clone().into()).await;
                 *latest = Some((queue.name().to_owned(), Instant::now(), result.clone()));
                 result
             }

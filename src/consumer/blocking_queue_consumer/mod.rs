@@ -97,9 +97,9 @@ impl BlockingQueueConsumer {
         most: u16,
     ) -> Result<Self, Error> {
         static CHANNELS: AtomicU64 = AtomicU64::new(0);
+        feed.declare().await?;
         // Two consumers overlap during a handover.
         let (channel, inbox) = feed.link.channel(2 * usize::from(most) + 8).await?;
-        feed.declare(&channel).await?;
         let settings = feed.settings();
         let source = Arc::new(Source {
             queue: feed.queue.name().to_owned(),
