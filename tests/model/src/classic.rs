@@ -47,8 +47,12 @@ impl Classic {
     }
 
     /// A new message is offered to the consumers directly, even if older ones are ready.
-    pub(crate) fn publish(&mut self, message: Message, channels: &mut Channels) {
+    pub(crate) fn publish(&mut self, mut message: Message, channels: &mut Channels) {
         if !self.offer(message, channels) {
+            // 4.3 flags a message that came with a count, but only if it has to wait.
+            if self.rules.version >= Version::V4_3 && message.has_failed() {
+                message.count(Return::Released);
+            }
             self.ready.push_back(message);
         }
     }

@@ -32,6 +32,10 @@ impl Message {
         self.failures += u32::from(how == Return::Failed);
     }
 
+    pub(crate) fn has_failed(self) -> bool {
+        self.failures > 0
+    }
+
     pub(crate) fn is_past_limit(self, rules: Rules) -> bool {
         let count = if rules.version >= Version::V4_3 { self.failures } else { self.returns };
         rules.effective_limit().is_some_and(|limit| count > limit)

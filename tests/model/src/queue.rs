@@ -141,8 +141,8 @@ impl Queue {
         either!(&self.state, ready()) as u32
     }
 
-    /// The `consumer_count` of a passive declare. A quorum queue counts a cancelled consumer for
-    /// as long as it holds a message.
+    /// The `consumer_count` of a passive declare. A quorum queue leaves out those that wait behind
+    /// a single active consumer, and counts a cancelled one for as long as it holds a message.
     pub fn consumers(&self) -> u32 {
         either!(&self.state, consumers()) as u32
     }

@@ -13,7 +13,7 @@ const UNLIMITED_PREFETCH: u32 = 2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Status {
-    /// Behind a single active consumer.
+    /// Behind a single active consumer, and not counted.
     Waiting,
     Active,
     /// Kept, and counted, until it holds nothing.
@@ -63,7 +63,7 @@ impl Quorum {
     }
 
     pub(crate) fn consumers(&self) -> usize {
-        self.consumers.len()
+        self.consumers.iter().filter(|consumer| consumer.status != Status::Waiting).count()
     }
 
     pub(crate) fn deleted(&self) -> &[u32] {
