@@ -84,8 +84,7 @@ pub use self::{
     connection::{BrokerSettings, Credentials, CredentialsProvider, Secret, TlsSettings},
     container::{
         Consumers, ContainerBuilder, ContainerGroup, ContainerSettings, HasListener, Health,
-        ListenerContainer, NeedsListener, QueueHealth, QueueState, StopReport, Trouble,
-        shutdown_signal,
+        ListenerContainer, NeedsListener, QueueHealth, QueueState, StopReport, shutdown_signal,
     },
     error::{Error, ErrorKind},
     listener::{
@@ -96,7 +95,7 @@ pub use self::{
     message::{DeliveryMode, Destination, HeaderValue, Headers, Message, OpaqueValue, Priority},
     publisher::{Publisher, SendError},
     retry::{CircuitBreaker, Exhausted, RetryPolicy},
-    telemetry::Event,
+    telemetry::{Event, Trouble},
     topology::{Binding, Declaration, Exchange, Overflow, Queue},
 };
 

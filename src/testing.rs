@@ -18,19 +18,24 @@
 //! # Ok(()) }
 //! ```
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    AckMode, Broker, BrokerSettings, ContainerBuilder, Destination, Error, HasListener,
+    AckMode, Broker, BrokerSettings, ContainerBuilder, Delivery, Destination, Error, HasListener,
     ListenerContainer, Message, Queue,
-    amqp::{Envelope, Inbound},
-    consumer::pipeline::{Item, Pipeline},
-    listener::Source,
-    retry::Decision,
-    util::Backoff,
+    amqp::{Budget, Envelope, Inbound},
+    consumer::Pipeline,
+    listener::{self, Source},
+    message::FRAGMENT,
+    protocol::{
+        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Notice, Reply, Rules,
+        Settlement, Stalls, Unsettled, Worker,
+    },
+    telemetry::QueueMeters,
+    topology::QueueFacts,
 };
 
 /// How long a message is held for something that is unavailable, before it is reported as waiting.
@@ -85,9 +90,9 @@ pub struct Report {
 /// A container with no broker and no workers. It takes messages one after another, so it shows
 /// nothing of concurrency, prefetch or the circuit breaker.
 pub struct TestContainer {
+    rules: Arc<Rules>,
     pipeline: Pipeline,
     queue: Queue,
-    source: Arc<Source>,
 }
 
 impl TestContainer {
@@ -98,13 +103,9 @@ impl TestContainer {
     pub fn new(builder: ContainerBuilder<HasListener>) -> Result<Self, Error> {
         let blueprint = builder.check()?;
         let queue = blueprint.queues.into_iter().next().unwrap_or_else(|| "test".into());
-        let source = Arc::new(Source {
-            queue: queue.name().to_owned(),
-            cancelled: CancellationToken::new(),
-            lost: CancellationToken::new(),
-            manual_ack: blueprint.pipeline.settings.ack_mode == AckMode::Manual,
-        });
-        Ok(Self { pipeline: blueprint.pipeline, queue, source })
+        let batch = blueprint.rules.batch.map(|(size, _)| (size, Duration::ZERO));
+        let rules = Rules { in_flight: 1, batch, expedite: false, jitter: 0.0, ..blueprint.rules };
+        Ok(Self { rules: Arc::new(rules), pipeline: blueprint.pipeline, queue })
     }
 
     /// Delivers a message as if a publisher had sent it, to its
@@ -117,75 +118,150 @@ impl TestContainer {
     /// Delivers messages in order, in batches if the listener takes batches. There is a report for
     /// each message, or for each fragment of a Spring batch.
     pub async fn deliver_all(&self, messages: impl IntoIterator<Item = Message>) -> Vec<Report> {
-        let mut items: Vec<_> =
-            messages.into_iter().flat_map(|message| self.unpack(message)).collect();
-        let mut reports = Vec::new();
-        for batch in items.chunks_mut(self.pipeline.call_size()) {
-            let (began, calls) = (
-                Instant::now(),
-                batch.iter().map(|item| item.outcome.is_ok().into()).collect::<Vec<u32>>(),
-            );
-            let mut callable: Vec<_> =
-                batch.iter_mut().filter(|item| item.outcome.is_ok()).collect();
-            if !callable.is_empty() {
-                self.pipeline.call(&mut callable).await;
-            }
-            for (item, calls) in batch.iter_mut().zip(calls) {
-                reports.push(self.see_through(item, calls, began).await);
-            }
+        let mut run = Run::new(self);
+        for (index, mut message) in messages.into_iter().enumerate() {
+            message.stamp();
+            run.deliver(index, message);
         }
-        reports
+        run.finish().await;
+        run.reports.into_values().map(|(_, report)| report).collect()
+    }
+}
+
+/// Plays the broker for a worker's real state machine.
+struct Run<'a> {
+    container: &'a TestContainer,
+    worker: Worker,
+    /// For each delivery tag, from 1, which of the messages it is.
+    messages: Vec<usize>,
+    /// By message and fragment, each with when it was first seen.
+    reports: BTreeMap<(usize, i64), (Instant, Report)>,
+}
+
+impl<'a> Run<'a> {
+    fn new(container: &'a TestContainer) -> Self {
+        let TestContainer { rules, queue, .. } = container;
+        let unlimited = || Budget::new(usize::MAX);
+        let admission = Admission::new(None, unlimited(), unlimited(), Arc::default());
+        let meters = QueueMeters::unrecorded();
+        let mut worker =
+            Worker::new(Arc::clone(rules), queue.clone(), meters, admission, Stalls::default());
+        let source = Arc::new(Source {
+            queue: queue.name().to_owned(),
+            cancelled: CancellationToken::new(),
+            lost: CancellationToken::new(),
+            manual_ack: rules.ack_mode == AckMode::Manual,
+        });
+        let queue = QueueFacts { single_active: Some(true), ..QueueFacts::default() };
+        worker
+            .handle(Event::Opened(ChannelFacts { source, queue, version: (4, 0) }), Instant::now());
+        Self { container, worker, messages: Vec::new(), reports: BTreeMap::new() }
     }
 
-    fn unpack(&self, mut message: Message) -> impl Iterator<Item = Item> + use<> {
-        message.stamp();
-        let destination = message
-            .destination
-            .take()
-            .map_or_else(|| Destination::queue(self.queue.name()), |own| *own);
-        let envelope = Envelope { tag: 0, consumer: 0, redelivered: false, destination };
-        self.pipeline.unpack(Box::new(Inbound::new(envelope, message)), &self.source).into_iter()
+    fn deliver(&mut self, index: usize, mut message: Message) {
+        self.messages.push(index);
+        let own = message.destination.take();
+        let destination =
+            own.map_or_else(|| Destination::queue(self.container.queue.name()), |own| *own);
+        let tag = self.messages.len() as u64;
+        let envelope = Envelope { tag, consumer: 1, redelivered: false, destination };
+        self.worker.deliver(Box::new(Inbound::new(envelope, message)), Instant::now());
     }
 
-    async fn see_through(&self, item: &mut Item, mut attempts: u32, began: Instant) -> Report {
-        let mut backoff = Backoff::default();
+    async fn finish(&mut self) {
         loop {
-            let report = |fate, error| Report {
-                fate,
-                attempts,
-                error,
-                parked: None,
-                reply: None,
-                elapsed: began.elapsed(),
-            };
-            let outcome = std::mem::replace(&mut item.outcome, Ok(None)).map_err(|fault| *fault);
-            let addressed = outcome.and_then(|reply| {
-                reply.map(|reply| self.pipeline.address(&item.delivery, *reply)).transpose()
-            });
-            let fault = match addressed {
-                Ok(reply) => {
-                    return Report {
-                        reply: reply.map(|(_, reply)| reply),
-                        ..report(Fate::Acked, None)
-                    };
-                }
-                Err(fault) => fault,
-            };
-            let failed = |fate| report(fate, Some(fault.text.clone()));
-            match self.pipeline.decide(item, fault.action, &self.queue) {
-                Decision::Retry(wait) | Decision::Delay(wait) => sleep(wait).await,
-                Decision::Hold if began.elapsed() < PATIENCE => backoff.pause().await,
-                Decision::Hold => return failed(Fate::Waiting),
-                Decision::Park(_) => {
-                    return Report { parked: Some(item.copy(&fault.text)), ..failed(Fate::Parked) };
-                }
-                Decision::Requeue(_) => return failed(Fate::Requeued),
-                Decision::Reject => return failed(Fate::Rejected),
-                Decision::Discard => return failed(Fate::Discarded),
+            let wake_at = self.worker.advance(Instant::now());
+            let mut events = Vec::new();
+            while let Some(action) = self.worker.next_action() {
+                events.extend(self.carry_out(action).await);
             }
-            self.pipeline.call(std::slice::from_mut(item)).await;
-            attempts += 1;
+            match wake_at.filter(|_| self.worker.workload().held > 0) {
+                _ if !events.is_empty() => {}
+                Some(time) => sleep_until(time).await,
+                None => return,
+            }
+            events.into_iter().for_each(|event| self.worker.handle(event, Instant::now()));
         }
+    }
+
+    async fn carry_out(&mut self, action: Action) -> Option<Event> {
+        match action {
+            Action::Call(call) => return Some(self.call(call).await),
+            Action::Dispose(unsettled, disposition) => {
+                self.dispose(&unsettled, disposition).await;
+                return Some(Event::Disposed(unsettled, Disposed::Settle(Settlement::Ack)));
+            }
+            Action::Request(_) => return Some(Event::Replied(Reply::Done)),
+            Action::Report(Notice::Dropped { delivery, error, settlement }) => {
+                let fate =
+                    if settlement == Settlement::Ack { Fate::Discarded } else { Fate::Rejected };
+                self.record(&delivery, |report| report.end(fate, error));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    async fn call(&mut self, mut call: Call) -> Event {
+        let began = Instant::now();
+        call.batch.iter().for_each(|one| self.record(&one.delivery, |report| report.attempts += 1));
+        self.container.pipeline.call(&mut call.batch).await;
+        for Unsettled { delivery, outcome, .. } in &mut call.batch {
+            self.record(delivery, |report| {
+                report.error = outcome.as_ref().err().map(|fault| fault.text.clone());
+                if let Err(fault) = outcome
+                    && fault.action == listener::Action::Unavailable
+                    && report.elapsed >= PATIENCE
+                {
+                    // The worker would hold it for ever, and never come to the next.
+                    (report.fate, *outcome) = (Fate::Waiting, Ok(None));
+                }
+            });
+        }
+        Event::CallEnded { call, took: began.elapsed(), frees_slot: true }
+    }
+
+    async fn dispose(&mut self, unsettled: &Unsettled, disposition: Disposition) {
+        let delivery = &unsettled.delivery;
+        match disposition {
+            Disposition::Reply(_, reply) => {
+                self.record(delivery, |report| report.reply = Some(*reply))
+            }
+            Disposition::Park { error, .. } => self.record(delivery, |report| {
+                report.parked = Some(unsettled.copy(&error));
+                report.end(Fate::Parked, error);
+            }),
+            Disposition::Delay { wait, error } => {
+                sleep(wait).await;
+                self.deliver(self.index(delivery), unsettled.copy(&error));
+            }
+            Disposition::Requeue { .. } | Disposition::Renew => {
+                self.record(delivery, |report| report.fate = Fate::Requeued);
+            }
+        }
+    }
+
+    fn index(&self, delivery: &Delivery) -> usize {
+        self.messages[delivery.envelope().tag as usize - 1]
+    }
+
+    fn record(&mut self, delivery: &Delivery, change: impl FnOnce(&mut Report)) {
+        let key = (self.index(delivery), delivery.headers().get_int(FRAGMENT).unwrap_or(0));
+        let (began, report) = self.reports.entry(key).or_insert_with(|| {
+            let (fate, elapsed) = (Fate::Acked, Duration::ZERO);
+            (
+                Instant::now(),
+                Report { fate, attempts: 0, error: None, parked: None, reply: None, elapsed },
+            )
+        });
+        report.elapsed = began.elapsed();
+        change(report);
+    }
+}
+
+impl Report {
+    fn end(&mut self, fate: Fate, error: String) {
+        (self.fate, self.error) = (fate, Some(error));
     }
 }
 

@@ -1,22 +1,24 @@
 //! What the workers of a container share, and what those of one queue share.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::SystemTime,
 };
 
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{ContainerSettings, Trouble, pipeline::Pipeline};
+use super::Pipeline;
 use crate::{
     Error,
+    amqp::Budget,
     broker::Broker,
     connection::Link,
     listener::Delivery,
+    protocol::{Admission, Isolation, Rules, Stalls, Worker},
     publisher::ConfirmChannel,
-    retry::{Breaker, DeliveryLimits, queues},
-    telemetry::{Event, QueueMeters, Throttle},
+    retry::{Breaker, queues},
+    telemetry::{Event, QueueMeters, Throttle, Trouble},
     topology::{Declaration, Queue, QueueFacts},
     util::lock,
 };
@@ -24,11 +26,21 @@ use crate::{
 pub(crate) struct ContainerContext {
     pub(crate) name: String,
     pub(crate) broker: Broker,
+    pub(crate) rules: Arc<Rules>,
+    pub(crate) consumer: ConsumerOptions,
     pub(crate) pipeline: Pipeline,
     pub(crate) topology: Vec<Declaration>,
-    pub(crate) breaker: Option<Mutex<Breaker>>,
+    pub(crate) breaker: Option<Arc<Mutex<Breaker>>>,
+    pub(crate) budget: Budget,
     /// Notified when a worker changes its state or the user changes the plan.
     pub(crate) changed: Notify,
+}
+
+/// The container's settings for subscribing and for leaving.
+pub(crate) struct ConsumerOptions {
+    pub(crate) tag: String,
+    pub(crate) priority: i32,
+    pub(crate) finish_buffered: bool,
 }
 
 impl ContainerContext {
@@ -42,50 +54,54 @@ type Declared = (String, Instant, Result<(), Error>);
 
 /// One queue of a running container.
 pub(crate) struct QueueContext {
-    pub(crate) core: Arc<ContainerContext>,
+    pub(crate) container: Arc<ContainerContext>,
     pub(crate) link: Arc<Link>,
     pub(crate) queue: Queue,
     topology: Vec<Declaration>,
-    pub(crate) limits: DeliveryLimits,
-    pub(crate) copies: ConfirmChannel,
+    facts: Mutex<Option<QueueFacts>>,
+    /// What its workers have read back from disk or decompressed.
+    unpacked: Budget,
+    pub(super) copies: ConfirmChannel,
     /// Apart from copies, because the sender of a request chooses where its reply goes.
-    pub(crate) replies: ConfirmChannel,
+    pub(super) replies: ConfirmChannel,
+    /// Apart from copies, which can wait for a parking queue that confirms nothing.
+    pub(super) marks: ConfirmChannel,
+    /// The user lacks a permission that marks need.
+    pub(super) marks_refused: AtomicBool,
     /// The container is stopping, or the queue is being removed.
     pub(crate) stopping: CancellationToken,
     pub(crate) meters: QueueMeters,
-    facts: Mutex<Option<QueueFacts>>,
     trouble: Mutex<Option<Trouble>>,
     trouble_log: Throttle,
+    warning_log: Throttle,
     recovery_log: Throttle,
     failure_log: Throttle,
     declared: tokio::sync::Mutex<Option<Declared>>,
 }
 
 impl QueueContext {
-    pub(crate) fn new(core: &Arc<ContainerContext>, link: &Arc<Link>, queue: Queue) -> Self {
-        let settings = &core.pipeline.settings;
-        let mut topology = core.topology.clone();
+    pub(crate) fn new(container: &Arc<ContainerContext>, link: &Arc<Link>, queue: Queue) -> Self {
+        let mut topology = container.topology.clone();
         topology.push(queue.clone().into());
-        topology.extend(
-            settings
-                .retry
-                .delayed
-                .iter()
-                .map(|&delay| queues::delay_queue(queue.name(), delay).into()),
-        );
+        let delays = container.rules.retry.delayed.iter();
+        topology.extend(delays.map(|&delay| queues::delay_queue(queue.name(), delay).into()));
         topology.sort_by_key(Declaration::rank);
+        let publishing = &container.broker.0.publishing;
         Self {
-            core: Arc::clone(core),
+            container: Arc::clone(container),
             link: Arc::clone(link),
             topology,
-            limits: DeliveryLimits::new(&queue, settings.assumed_delivery_limit),
-            copies: core.broker.0.publishing.container_channel(),
-            replies: core.broker.0.publishing.container_channel(),
+            facts: Mutex::default(),
+            unpacked: Budget::new(container.rules.max_decompressed_size),
+            copies: publishing.container_channel(),
+            replies: publishing.container_channel(),
+            marks: publishing.container_channel(),
+            marks_refused: false.into(),
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
-            facts: Mutex::default(),
             trouble: Mutex::default(),
             trouble_log: Throttle::default(),
+            warning_log: Throttle::default(),
             recovery_log: Throttle::default(),
             failure_log: Throttle::default(),
             declared: None.into(),
@@ -93,28 +109,42 @@ impl QueueContext {
         }
     }
 
-    pub(crate) fn settings(&self) -> &ContainerSettings {
-        &self.core.pipeline.settings
+    /// The state machine for one more worker of this queue.
+    pub(super) fn worker(&self, stalls: Stalls) -> Worker {
+        let ContainerContext { rules, breaker, budget, .. } = &*self.container;
+        let admission = Admission::new(
+            breaker.clone(),
+            budget.clone(),
+            self.unpacked.clone(),
+            Isolation::of_this_process(),
+        );
+        Worker::new(Arc::clone(rules), self.queue.clone(), self.meters.clone(), admission, stalls)
     }
 
-    pub(crate) async fn declare(&self) -> Result<(), Error> {
+    /// Declares what the queue needs, and finds out what it is. That shows the faults that can be
+    /// found without subscribing, so a deploy that fails on one queue charges no other's messages.
+    pub(crate) async fn declare(&self) -> Result<QueueFacts, Error> {
+        let mut facts = QueueFacts::default();
         for declaration in &self.topology {
             match declaration {
                 Declaration::Queue(queue) if *queue == self.queue => {
                     let known = *lock(&self.facts);
-                    let facts = self.link.establish(queue, known).await?;
-                    *lock(&self.facts) = Some(facts);
+                    facts = self.link.establish(queue, known).await?;
+                    self.remember(facts);
                 }
                 _ => self.link.declare(declaration).await?,
             }
         }
-        Ok(())
+        Ok(facts)
     }
 
-    /// Finds the faults that it can without subscribing. A deploy that fails on one queue, again
-    /// and again, must not charge the messages of another.
-    pub(crate) async fn prepare(&self) -> Result<(), Error> {
-        self.declare().await
+    pub(super) fn remember(&self, facts: QueueFacts) {
+        *lock(&self.facts) = Some(facts);
+    }
+
+    /// For a queue that may have been replaced by another of its name.
+    pub(super) fn forget_facts(&self) {
+        *lock(&self.facts) = None;
     }
 
     /// Declares a queue that copies turn out to need. Many can find it missing at the same moment,
@@ -137,7 +167,7 @@ impl QueueContext {
     }
 
     pub(crate) fn emit(&self, event: impl FnOnce(String) -> Event) {
-        self.core.broker.0.events.emit(event(self.queue.name().to_owned()));
+        self.container.broker.0.events.emit(event(self.queue.name().to_owned()));
     }
 
     /// Records why the queue is unhealthy. `continuing` says that it already was. Returns whether
@@ -160,6 +190,14 @@ impl QueueContext {
             );
         }
         news
+    }
+
+    /// Records and logs why the queue is slow, or may be about to stop.
+    pub(super) fn warn(&self, cause: &str) {
+        if let Some(suppressed) = self.warning_log.admit_unless_repeated(cause) {
+            tracing::warn!(queue = self.queue.name(), suppressed, "{cause}");
+        }
+        *lock(&self.trouble) = Some(Trouble { error: cause.to_owned(), since: SystemTime::now() });
     }
 
     /// Logs that a message has left the queue without being handled.

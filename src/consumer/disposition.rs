@@ -1,16 +1,16 @@
-//! What must be sent, or waited for, before a delivery is settled. An errand holds no slot, so the
-//! listener goes on meanwhile.
+//! Sends, or waits for, what must come before a delivery is settled.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{acks::Settlement, status::Status, unsettled::Task};
+use super::Status;
 use crate::{
     Error, ErrorKind,
     listener::Fault,
     message::{Destination, Message},
+    protocol::{self, Disposed, Disposition, Settlement, Unsettled},
     publisher::ConfirmChannel,
     retry::{copy, queues},
     telemetry::Event,
@@ -21,64 +21,63 @@ use crate::{
 /// A send that takes this long is reported, and a stopping worker gives up on it.
 const SLOW_SEND: Duration = Duration::from_secs(3);
 
-pub(crate) enum Errand {
-    Reply(Destination, Box<Message>),
-    Park(Destination, String),
-    Delay(Duration, String),
-    Requeue(Duration),
+pub(super) struct Disposer {
+    pub(super) status: Arc<Status>,
+    pub(super) retiring: CancellationToken,
 }
 
-/// `Ok(None)` means that the worker is retiring, and closing its channel will return the delivery.
-pub(crate) type Ending = Result<Option<Settlement>, Fault>;
+impl Disposer {
+    pub(super) async fn run(
+        self: Arc<Self>,
+        unsettled: Box<Unsettled>,
+        disposition: Disposition,
+    ) -> protocol::Event {
+        let disposed = self.dispose(&unsettled, disposition).await;
+        protocol::Event::Disposed(unsettled, disposed.unwrap_or(Disposed::Interrupted))
+    }
 
-pub(crate) struct Runner {
-    pub(crate) status: Arc<Status>,
-    pub(crate) retiring: CancellationToken,
-}
-
-impl Runner {
-    pub(crate) async fn run(self: Arc<Self>, errand: Errand, task: Task) -> (Task, Ending) {
-        let feed = &self.status.feed;
-        let ack = |sent: Option<()>| sent.map(|()| Settlement::Ack);
-        let result = match errand {
-            Errand::Reply(destination, reply) => self
-                .reply(destination, *reply)
-                .await
-                .transpose()
-                .map(|sent| ack(sent.inspect(|()| feed.meters.acked.increment(1)))),
-            Errand::Park(place, error) => {
-                let queue = place.queue_name().map(queues::parking_queue);
-                let parked = self.set_aside("park", task.item.copy(&error), &place, queue).await;
-                if parked.is_some() {
-                    feed.meters.parked.increment(1);
-                    feed.log_failure(&task.item.delivery, &error, "parked");
-                    let message_id = task.item.delivery.id().map(str::to_owned);
-                    feed.emit(|queue| Event::Parked { queue, message_id, error });
+    /// Gives `None` if the worker retires first.
+    async fn dispose(&self, unsettled: &Unsettled, disposition: Disposition) -> Option<Disposed> {
+        let context = &self.status.context;
+        match disposition {
+            Disposition::Reply(destination, reply) => {
+                if let Err(fault) = self.reply(destination, *reply).await? {
+                    return Some(Disposed::Failed(fault));
                 }
-                Ok(ack(parked))
+                context.meters.acked.increment(1);
             }
-            Errand::Delay(delay, error) => {
-                let queue = queues::delay_queue(feed.queue.name(), delay);
+            Disposition::Park { place, error } => {
+                let queue = place.queue_name().map(queues::parking_queue);
+                self.set_aside("park", unsettled.copy(&error), &place, queue).await?;
+                context.meters.parked.increment(1);
+                context.log_failure(&unsettled.delivery, &error, "parked");
+                let message_id = unsettled.delivery.id().map(str::to_owned);
+                context.emit(|queue| Event::Parked { queue, message_id, error });
+            }
+            Disposition::Delay { wait, error } => {
+                let queue = queues::delay_queue(context.queue.name(), wait);
                 let place = Destination::queue(queue.name());
-                let delayed =
-                    self.set_aside("delay", task.item.copy(&error), &place, Some(queue)).await;
-                Ok(ack(delayed.inspect(|()| feed.meters.delayed.increment(1))))
+                self.set_aside("delay", unsettled.copy(&error), &place, Some(queue)).await?;
+                context.meters.delayed.increment(1);
             }
-            Errand::Requeue(pause) => Ok(self
-                .retiring
-                .run_until_cancelled(sleep(pause))
-                .await
-                .map(|()| Settlement::Requeue)),
-        };
-        (task, result)
+            Disposition::Renew => {
+                let place = Destination::queue(context.queue.name());
+                self.set_aside("renew", unsettled.renewal(), &place, None).await?;
+            }
+            Disposition::Requeue { pause } => {
+                self.retiring.run_until_cancelled(sleep(pause)).await?;
+                return Some(Disposed::Settle(Settlement::Requeue));
+            }
+        }
+        Some(Disposed::Settle(Settlement::Ack))
     }
 
     /// A reply that the broker refuses fails its request, unless it is going where the container
     /// was told to send it. Then the fault is not the request's, and it waits for a repair.
     async fn reply(&self, destination: Destination, reply: Message) -> Option<Result<(), Fault>> {
-        let feed = &self.status.feed;
-        let channel = &feed.replies;
-        let configured = feed.settings().reply_to.as_ref() == Some(&destination);
+        let context = &self.status.context;
+        let channel = &context.replies;
+        let configured = context.container.rules.reply_to.as_ref() == Some(&destination);
         let attempt = || async {
             match channel.send(destination.clone(), reply.clone()).await {
                 Err(error) if error.kind() == ErrorKind::TooLarge || !configured => {
@@ -98,13 +97,13 @@ impl Runner {
         place: &Destination,
         queue: Option<Queue>,
     ) -> Option<()> {
-        let feed = &self.status.feed;
-        let channel = &feed.copies;
+        let context = &self.status.context;
+        let channel = &context.copies;
         let attempt = || async {
             let copy = copy::fit(copy.clone(), channel.frame_max().await?)?;
             match (channel.send(place.clone(), copy.clone()).await, &queue) {
                 (Err(error), Some(queue)) if error.kind() == ErrorKind::Unroutable => {
-                    Box::pin(feed.declare_once(queue)).await?;
+                    Box::pin(context.declare_once(queue)).await?;
                     channel.send(place.clone(), copy).await
                 }
                 (sent, _) => sent,

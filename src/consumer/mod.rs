@@ -1,14 +1,17 @@
-//! A worker, its channel, and the calls and sends that it runs.
+//! A worker, its channel, and the calls, sends and marks that it runs for its state machine.
 
-pub(crate) mod async_processing_consumer;
-pub(crate) mod blocking_queue_consumer;
+mod async_processing_consumer;
+mod blocking_queue_consumer;
 mod calls;
-pub(crate) mod context;
+mod context;
 mod disposition;
-pub(crate) mod pipeline;
-pub(crate) mod status;
+mod marks;
+mod pipeline;
+mod status;
 
-use crate::{
-    container::{ContainerSettings, Trouble, settings},
-    protocol::{acks, buffer, prefetch, schedule, unsettled},
+pub(crate) use self::{
+    async_processing_consumer::AsyncProcessingConsumer,
+    context::{ConsumerOptions, ContainerContext, QueueContext},
+    pipeline::{Endpoint, Pipeline},
+    status::{Phase, Status},
 };

@@ -11,8 +11,15 @@ use std::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::context::QueueContext;
-use crate::{Error, telemetry::Event, util::lock};
+use super::QueueContext;
+use crate::{
+    Error,
+    protocol::{Stall, Stalls, Workload},
+    telemetry::Event,
+    util::lock,
+};
+
+const NEVER: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Phase {
@@ -24,17 +31,15 @@ pub(crate) enum Phase {
 }
 
 pub(crate) struct Status {
-    pub(crate) feed: Arc<QueueContext>,
+    pub(crate) context: Arc<QueueContext>,
     /// Tells the calls that their time is running out: at a stop or a pause, but not at a shrink.
     pub(crate) cancelled: CancellationToken,
     phase: Mutex<Phase>,
-    stalls: AtomicUsize,
+    pub(super) stalls: Stalls,
     /// The worker's task has ended.
     pub(crate) gone: AtomicBool,
     /// Acks may have been written that no completed close has vouched for.
     pub(crate) unconfirmed: AtomicBool,
-    /// Set by each settlement, and cleared by whoever looks for idleness.
-    pub(crate) active: AtomicBool,
     pub(crate) busy_slots: AtomicUsize,
     /// Deliveries in a listener call.
     pub(crate) in_flight: AtomicUsize,
@@ -42,26 +47,33 @@ pub(crate) struct Status {
     pub(crate) held: AtomicUsize,
     pub(crate) finished: AtomicU64,
     born: Instant,
-    /// When the oldest held delivery arrived, in milliseconds after `born`.
+    /// In milliseconds after `born`: when the oldest held delivery arrived, and when the longest
+    /// running call is overdue.
     oldest: AtomicU64,
+    overdue_at: AtomicU64,
+    /// That call has no earlier one to be measured by.
+    first_call: AtomicBool,
+    overdue_reported: AtomicBool,
 }
 
 impl Status {
-    pub(crate) fn new(feed: &Arc<QueueContext>) -> Arc<Self> {
+    pub(crate) fn new(context: &Arc<QueueContext>) -> Arc<Self> {
         Arc::new(Self {
-            feed: Arc::clone(feed),
-            cancelled: feed.stopping.child_token(),
+            context: Arc::clone(context),
+            cancelled: context.stopping.child_token(),
             phase: Mutex::new(Phase::Starting),
-            stalls: 0.into(),
+            stalls: Stalls::default(),
             gone: false.into(),
             unconfirmed: false.into(),
-            active: false.into(),
             busy_slots: 0.into(),
             in_flight: 0.into(),
             held: 0.into(),
             finished: 0.into(),
             born: Instant::now(),
-            oldest: 0.into(),
+            oldest: NEVER.into(),
+            overdue_at: NEVER.into(),
+            first_call: false.into(),
+            overdue_reported: false.into(),
         })
     }
 
@@ -71,60 +83,75 @@ impl Status {
 
     /// Changes the phase, and tells whoever should know.
     pub(crate) fn enter(&self, phase: Phase) {
-        let feed = &self.feed;
+        let context = &self.context;
         let failed_before =
             matches!(std::mem::replace(&mut *lock(&self.phase), phase.clone()), Phase::Failed(_));
         match phase {
             Phase::Consuming if failed_before => {
-                feed.log_recovery();
-                feed.emit(|queue| Event::ConsumerRecovered { queue });
+                context.log_recovery();
+                context.emit(|queue| Event::ConsumerRecovered { queue });
             }
-            Phase::Consuming => feed.emit(|queue| Event::ConsumerStarted { queue }),
+            Phase::Consuming => context.emit(|queue| Event::ConsumerStarted { queue }),
             Phase::Failed(error) => {
-                feed.meters.consumer_failures.increment(1);
-                if feed.report(&error.to_string(), failed_before) || !failed_before {
-                    feed.emit(|queue| Event::ConsumerFailed { queue, error });
+                context.meters.consumer_failures.increment(1);
+                if context.report(&error.to_string(), failed_before) || !failed_before {
+                    context.emit(|queue| Event::ConsumerFailed { queue, error });
                 }
             }
             Phase::Starting | Phase::StandingBy => {}
         }
-        feed.core.changed.notify_waiters();
+        context.container.changed.notify_waiters();
     }
 
-    pub(crate) fn show_held(&self, held: usize, oldest: Option<Instant>) {
+    pub(crate) fn show(&self, workload: Workload) {
+        let Workload { held, oldest, busy_slots, in_flight, long_call, finished } = workload;
         self.held.store(held, Relaxed);
-        self.oldest
-            .store(oldest.map_or(0, |arrived| (arrived - self.born).as_millis() as u64), Relaxed);
-    }
-
-    pub(crate) fn show_calls(&self, busy_slots: usize, in_flight: usize) {
+        self.oldest.store(self.millis(oldest), Relaxed);
         self.busy_slots.store(busy_slots, Relaxed);
         self.in_flight.store(in_flight, Relaxed);
+        self.overdue_at.store(self.millis(long_call.map(|call| call.overdue_at)), Relaxed);
+        self.first_call.store(long_call.is_some_and(|call| call.first), Relaxed);
+        // A machine that replaces one that panicked counts from zero again.
+        self.finished.store(finished.max(self.finished.load(Relaxed)), Relaxed);
+    }
+
+    fn millis(&self, time: Option<Instant>) -> u64 {
+        time.map_or(NEVER, |time| (time - self.born).as_millis() as u64)
     }
 
     pub(crate) fn oldest_unacked(&self) -> Option<Duration> {
-        let arrived = self.born + Duration::from_millis(self.oldest.load(Relaxed));
-        (self.held.load(Relaxed) > 0).then(|| arrived.elapsed())
+        let oldest = Some(self.oldest.load(Relaxed)).filter(|&oldest| oldest != NEVER)?;
+        Some((self.born + Duration::from_millis(oldest)).elapsed())
+    }
+
+    /// Reports a call that has become overdue. The worker cannot, if that call blocks its thread.
+    pub(crate) fn watch_calls(&self, now: Instant) {
+        let overdue = self.is_overdue(now);
+        if overdue && !self.overdue_reported.load(Relaxed) {
+            self.context.warn(if self.first_call.load(Relaxed) {
+                "the listener's first call has run for over 30 s; it may be stuck"
+            } else {
+                "a call has run far longer than this listener's calls usually do; it may be stuck, \
+                 and only a `call_timeout` would end it"
+            });
+        }
+        self.overdue_reported.store(overdue, Relaxed);
+    }
+
+    fn is_overdue(&self, now: Instant) -> bool {
+        self.millis(Some(now)) >= self.overdue_at.load(Relaxed)
     }
 
     /// Marks the worker as stalled for as long as `stall` is kept.
-    pub(crate) fn stall(self: &Arc<Self>, stall: &mut Option<Stall>, cause: &str) {
-        self.feed.report(cause, self.is_stalled());
-        stall.get_or_insert_with(|| {
-            self.stalls.fetch_add(1, Relaxed);
-            Stall(Arc::clone(self))
-        });
+    pub(super) fn stall(&self, stall: &mut Option<Stall>, cause: &str) {
+        self.context.report(cause, self.stalls.any());
+        self.stalls.keep(stall);
     }
 
     pub(crate) fn is_stalled(&self) -> bool {
-        self.stalls.load(Relaxed) > 0
-    }
-}
-
-pub(crate) struct Stall(Arc<Status>);
-
-impl Drop for Stall {
-    fn drop(&mut self) {
-        self.0.stalls.fetch_sub(1, Relaxed);
+        self.stalls.any()
+            || (self.overdue_reported.load(Relaxed)
+                && !self.first_call.load(Relaxed)
+                && self.is_overdue(Instant::now()))
     }
 }

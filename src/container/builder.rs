@@ -6,13 +6,13 @@ use super::{Consumers, ContainerSettings, ListenerContainer};
 use crate::{
     Error,
     broker::Broker,
-    consumer::pipeline::{Endpoint, KeyFn, Pipeline},
+    consumer::{Endpoint, Pipeline},
     error::ensure,
     listener::{
         AckMode, BatchHandler, BatchListener, Delivery, Handler, MessageListener, Middleware, batch,
     },
     message::Destination,
-    protocol::schedule::Key,
+    protocol::{Key, KeyFn, Rules},
     retry::{CircuitBreaker, RetryPolicy},
     topology::{Binding, Declaration, Queue, Target},
 };
@@ -47,6 +47,8 @@ struct Parts {
 /// A builder's parts, checked.
 pub(crate) struct Blueprint {
     pub(crate) broker: Broker,
+    pub(crate) settings: ContainerSettings,
+    pub(crate) rules: Rules,
     pub(crate) pipeline: Pipeline,
     pub(crate) queues: Vec<Queue>,
     pub(crate) topology: Vec<Declaration>,
@@ -177,6 +179,7 @@ impl<Stage> ContainerBuilder<Stage> {
         consumers(workers: impl Into<Consumers>) = workers.into().0;
         in_flight(calls: usize) = calls;
         prefetch(deliveries: u16) = Some(deliveries);
+        byte_budget(bytes: usize) = bytes;
         ack_mode(mode: AckMode) = mode;
         retry(policy: RetryPolicy) = policy;
         circuit_breaker(breaker: CircuitBreaker) = Some(breaker);
@@ -233,9 +236,15 @@ impl ContainerBuilder<HasListener> {
                 .map(|queue| queue.bindings.push(binding.clone()))
                 .is_none()
         });
+        let endpoint = self.stage.0;
+        let rules = settings.rules(matches!(endpoint, Endpoint::Batch(_)), key);
+        settings.check(&rules)?;
+        let ContainerSettings { ack_mode, call_timeout, stop_timeout, .. } = settings;
         Ok(Blueprint {
             broker,
-            pipeline: Pipeline::new(settings, self.stage.0, middleware, key)?,
+            settings,
+            rules,
+            pipeline: Pipeline::new(endpoint, middleware, ack_mode, call_timeout, stop_timeout),
             queues,
             topology,
         })

@@ -1,8 +1,10 @@
 //! A container's state at one moment.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::{Serialize, Serializer};
+
+use crate::Trouble;
 
 /// A container's state at one moment; see
 /// [`ListenerContainer::health`](crate::ListenerContainer::health).
@@ -55,7 +57,7 @@ pub struct QueueHealth {
     /// The age of the oldest delivery that is not settled. It is serialized in seconds.
     #[serde(rename = "oldest_unacked_seconds", serialize_with = "seconds")]
     pub oldest_unacked: Option<Duration>,
-    /// Why it is stalled or recovering, or last was.
+    /// Why it is stalled, slowed or recovering, or last was.
     pub last_error: Option<Trouble>,
 }
 
@@ -71,7 +73,8 @@ pub enum QueueState {
     /// The container has been paused.
     Paused,
     /// They hold messages that they cannot finish: parking is impossible, the listener's dependency
-    /// is unavailable, or the circuit breaker is open.
+    /// is unavailable, the circuit breaker is open, a call has run far longer than is usual, or
+    /// they wait for a message that may be crashing the process to run alone.
     Stalled,
     /// They are not subscribed, and are trying to be.
     Recovering,
@@ -79,21 +82,6 @@ pub enum QueueState {
     Stopped,
 }
 
-/// Why a queue is unhealthy.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Trouble {
-    /// The latest error.
-    pub error: String,
-    /// When the run of errors began. It is serialized as RFC 3339.
-    #[serde(serialize_with = "rfc3339")]
-    pub since: SystemTime,
-}
-
 fn seconds<S: Serializer>(duration: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
     duration.map(|duration| duration.as_secs_f64()).serialize(serializer)
-}
-
-fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&humantime::format_rfc3339_seconds(*time))
 }

@@ -2,11 +2,11 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
@@ -20,9 +20,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
+    amqp::Budget,
     broker::Broker,
     connection::Link,
-    consumer::context::{ContainerContext, QueueContext},
+    consumer::{ConsumerOptions, ContainerContext, QueueContext},
     error::ensure,
     retry::Breaker,
     topology::Queue,
@@ -54,8 +55,10 @@ pub struct ListenerContainer {
 }
 
 /// A connection on which the queues have been found.
-pub(crate) struct Prepared {
+pub(super) struct Prepared {
     link: Arc<Link>,
+    /// They remember what the queues were found to be.
+    found: Vec<Arc<QueueContext>>,
     patience: Instant,
     stops: u64,
 }
@@ -66,15 +69,14 @@ impl ListenerContainer {
         ContainerBuilder::new(broker)
     }
 
-    pub(crate) fn new(Blueprint { broker, pipeline, queues, topology }: Blueprint) -> Self {
-        let settings = &pipeline.settings;
+    pub(super) fn new(blueprint: Blueprint) -> Self {
+        let Blueprint { broker, settings, rules, pipeline, queues, topology } = blueprint;
         let name = settings
             .name
             .as_deref()
             .or(queues.first().map(Queue::name))
             .unwrap_or("container")
             .to_owned();
-        let breaker = settings.circuit_breaker.map(|breaker| Mutex::new(Breaker::new(breaker)));
         let plan = Plan {
             queues,
             consumers: settings.consumers.clone(),
@@ -83,18 +85,30 @@ impl ListenerContainer {
             last_report: StopReport::default(),
             stops: 0,
         };
-        let core = Arc::new(ContainerContext {
+        let container = Arc::new(ContainerContext {
             name,
             broker,
+            rules: Arc::new(rules),
+            consumer: ConsumerOptions {
+                tag: settings.consumer_tag.clone(),
+                priority: settings.consumer_priority,
+                finish_buffered: settings.finish_buffered,
+            },
             pipeline,
             topology,
-            breaker,
+            breaker: settings.circuit_breaker.map(|breaker| Arc::new(Breaker::new(breaker).into())),
+            budget: Budget::new(settings.byte_budget),
             changed: Notify::new(),
         });
         let orphaned = CancellationToken::new();
         let _orphan = Arc::new(orphaned.clone().drop_guard());
         Self {
-            supervisor: Arc::new(Supervisor { core, plan: Mutex::new(plan), orphaned }),
+            supervisor: Arc::new(Supervisor {
+                container,
+                settings: Arc::new(settings),
+                plan: Mutex::new(plan),
+                orphaned,
+            }),
             _orphan,
         }
     }
@@ -111,19 +125,23 @@ impl ListenerContainer {
         if running.await { Ok(()) } else { self.launch(self.prepare().await?).await }
     }
 
-    pub(crate) async fn prepare(&self) -> Result<Prepared, Error> {
-        let core = &self.supervisor.core;
-        ensure!(!core.broker.0.closing.is_cancelled(), Closed, "the broker handle is closed");
-        let link =
-            Arc::new(Link::new(&core.broker.0.admin.connector, format!("listener/{}", core.name)));
+    pub(super) async fn prepare(&self) -> Result<Prepared, Error> {
+        let container = &self.supervisor.container;
+        ensure!(!container.broker.0.closing.is_cancelled(), Closed, "the broker handle is closed");
+        let link = Arc::new(Link::new(
+            &container.broker.0.admin.connector,
+            format!("listener/{}", container.name),
+        ));
         let (queues, wait) =
-            (lock(&self.supervisor.plan).queues.clone(), core.broker.settings().startup_wait);
+            (lock(&self.supervisor.plan).queues.clone(), container.broker.settings().startup_wait);
         let patience = after(Instant::now(), wait);
-        let feeds: Vec<_> =
-            queues.iter().map(|queue| QueueContext::new(core, &link, queue.clone())).collect();
+        let found: Vec<_> = queues
+            .iter()
+            .map(|queue| Arc::new(QueueContext::new(container, &link, queue.clone())))
+            .collect();
         let prepare_all = || async {
             link.connection().await?;
-            stream::iter(feeds.iter().map(QueueContext::prepare).collect::<Vec<_>>())
+            stream::iter(found.iter().map(|queue| queue.declare().map_ok(drop)).collect::<Vec<_>>())
                 .buffered(16)
                 .try_collect::<()>()
                 .await
@@ -132,22 +150,25 @@ impl ListenerContainer {
         let prepared = tokio::select! {
             prepared = persist(wait, prepare_all) => prepared,
             () = self.supervisor.wait_for(|plan| (plan.stops != stops).then_some(())) => Err(stopped()),
-            () = core.broker.0.closing.cancelled() => Err(stopped()),
+            () = container.broker.0.closing.cancelled() => Err(stopped()),
         };
         if let Err(error) = prepared {
             link.close().await;
             return Err(error);
         }
-        Ok(Prepared { link, patience, stops })
+        Ok(Prepared { link, found, patience, stops })
     }
 
-    pub(crate) async fn launch(
+    pub(super) async fn launch(
         &self,
-        Prepared { link, patience, stops }: Prepared,
+        Prepared { link, found, patience, stops }: Prepared,
     ) -> Result<(), Error> {
         let launched = self.supervisor.change(|plan| {
             let pool = |queue: &Queue| {
-                Pool::new(Arc::new(QueueContext::new(&self.supervisor.core, &link, queue.clone())))
+                let known = found.iter().find(|known| known.queue == *queue).cloned();
+                let new =
+                    || QueueContext::new(&self.supervisor.container, &link, queue.clone()).into();
+                Pool::new(known.unwrap_or_else(new), &self.supervisor.settings)
             };
             let run = (plan.run.is_none() && plan.stops == stops)
                 .then(|| Run::new(Arc::clone(&link), plan.queues.iter().map(pool).collect()));
@@ -173,7 +194,7 @@ impl ListenerContainer {
             let pools = run
                 .pools
                 .iter()
-                .filter(|pool| queue.is_none_or(|name| pool.feed.queue.name() == name));
+                .filter(|pool| queue.is_none_or(|name| pool.context.queue.name() == name));
             match pools
                 .map(|pool| pool.started(&plan.consumers, plan.paused))
                 .try_fold(true, |all, one| one.map(|one| all && one))
@@ -227,14 +248,14 @@ impl ListenerContainer {
         Ok(self.stop().await)
     }
 
-    pub(crate) async fn stopped(&self) -> Result<(), Error> {
+    pub(super) async fn stopped(&self) -> Result<(), Error> {
         self.supervisor.wait_for(|plan| plan.run.is_none().then_some(())).await;
-        let core = &self.supervisor.core;
+        let container = &self.supervisor.container;
         ensure!(
-            !core.broker.0.closing.is_cancelled(),
+            !container.broker.0.closing.is_cancelled(),
             Closed,
             "container {:?} stopped, because its broker handle was closed",
-            core.name
+            container.name
         );
         Ok(())
     }
@@ -266,8 +287,9 @@ impl ListenerContainer {
     /// # Errors
     /// If the builder would have refused that number.
     pub fn set_consumers(&self, workers: impl Into<Consumers>) -> Result<(), Error> {
-        let Consumers(range) = workers.into();
-        self.settings().check_consumers(&range, self.supervisor.core.pipeline.shape)?;
+        let (Consumers(range), rules) = (workers.into(), &self.supervisor.container.rules);
+        self.settings().check_consumers(&range, rules)?;
+        rules.pooled.store(*range.end() > 1, Relaxed);
         self.supervisor.change(|plan| plan.consumers = range);
         Ok(())
     }
@@ -277,25 +299,28 @@ impl ListenerContainer {
     /// # Errors
     /// As [`ContainerBuilder::start`], or if the queue is already consumed. It is then not added.
     pub async fn add_queue(&self, queue: impl Into<Queue>) -> Result<(), Error> {
-        let (queue, core) = (queue.into(), &self.supervisor.core);
+        let (queue, container) = (queue.into(), &self.supervisor.container);
         let name = queue.name().to_owned();
         // A pool that is still finishing must not overlap the new one.
         let winding_down = |plan: &mut Plan| {
-            plan.run.iter().flat_map(|run| &run.removals).any(|(feed, _)| feed.queue.name() == name)
+            plan.run
+                .iter()
+                .flat_map(|run| &run.removals)
+                .any(|(context, _)| context.queue.name() == name)
         };
         self.supervisor.wait_for(|plan| (!winding_down(plan)).then_some(())).await;
-        let feed = self.supervisor.change(|plan| {
+        let context = self.supervisor.change(|plan| {
             self.settings().check_queue(&queue, &plan.queues)?;
             plan.queues.push(queue.clone());
             let Some(run) = plan.run.as_mut().filter(|run| !run.stopping) else { return Ok(None) };
-            let feed = Arc::new(QueueContext::new(core, &run.link, queue));
-            run.pools.push(Pool::new(Arc::clone(&feed)));
-            Ok::<_, Error>(Some((feed, plan.paused)))
+            let context = Arc::new(QueueContext::new(container, &run.link, queue));
+            run.pools.push(Pool::new(Arc::clone(&context), &self.supervisor.settings));
+            Ok::<_, Error>(Some((context, plan.paused)))
         })?;
-        let wait = core.broker.settings().startup_wait;
-        let started = match feed {
+        let wait = container.broker.settings().startup_wait;
+        let started = match context {
             // No worker will look for the queue until the pause ends.
-            Some((feed, true)) => persist(wait, || feed.prepare()).await,
+            Some((context, true)) => persist(wait, || context.declare()).await.map(drop),
             Some((_, false)) => self.until_started(Some(&name), after(Instant::now(), wait)).await,
             None => Ok(()),
         };
@@ -317,10 +342,10 @@ impl ListenerContainer {
             ensure!(removed.is_some(), NotFound, "the container does not consume queue {queue:?}");
             if let Some(run) = &mut plan.run
                 && let Some(pool) =
-                    run.pools.iter_mut().find(|pool| pool.feed.queue.name() == queue)
+                    run.pools.iter_mut().find(|pool| pool.context.queue.name() == queue)
             {
                 pool.stop_by(after(Instant::now(), self.settings().stop_timeout));
-                run.removals.push((Arc::clone(&pool.feed), sender));
+                run.removals.push((Arc::clone(&pool.context), sender));
             }
             let temporary = removed.is_some_and(|queue| queue.is_temporary());
             Ok::<_, Error>(plan.run.as_ref().filter(|_| temporary).map(|run| Arc::clone(&run.link)))
@@ -335,13 +360,13 @@ impl ListenerContainer {
 
     /// The current state. It asks the broker nothing, so it is cheap enough for any probe.
     pub fn health(&self) -> Health {
-        let (core, plan) = (&self.supervisor.core, lock(&self.supervisor.plan));
+        let (container, plan) = (&self.supervisor.container, lock(&self.supervisor.plan));
         let of_queue = |queue: &Queue| {
             let pool = plan
                 .run
                 .iter()
                 .flat_map(|run| &run.pools)
-                .find(|pool| pool.feed.queue.name() == queue.name());
+                .find(|pool| pool.context.queue.name() == queue.name());
             pool.map(|pool| pool.health(&plan.consumers, plan.paused)).unwrap_or_else(|| {
                 QueueHealth {
                     queue: queue.name().to_owned(),
@@ -355,15 +380,15 @@ impl ListenerContainer {
             })
         };
         Health {
-            name: core.name.clone(),
+            name: container.name.clone(),
             running: plan.run.is_some(),
-            publishing_blocked: core.broker.0.publishing.blocked(),
+            publishing_blocked: container.broker.0.publishing.blocked(),
             queues: plan.queues.iter().map(of_queue).collect(),
         }
     }
 
-    pub(crate) fn settings(&self) -> &ContainerSettings {
-        &self.supervisor.core.pipeline.settings
+    pub(super) fn settings(&self) -> &ContainerSettings {
+        &self.supervisor.settings
     }
 }
 

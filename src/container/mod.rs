@@ -5,14 +5,14 @@ mod group;
 mod health;
 mod listener_container;
 mod report;
-pub(crate) mod settings;
+mod settings;
 mod signal;
 mod supervisor;
 
 pub use self::{
     builder::{ContainerBuilder, HasListener, NeedsListener},
     group::ContainerGroup,
-    health::{Health, QueueHealth, QueueState, Trouble},
+    health::{Health, QueueHealth, QueueState},
     listener_container::ListenerContainer,
     report::StopReport,
     settings::{Consumers, ContainerSettings},

@@ -23,7 +23,7 @@ impl StopReport {
         self.abandoned == 0 && !self.acks_unconfirmed
     }
 
-    pub(crate) fn plus(self, other: Self) -> Self {
+    pub(super) fn plus(self, other: Self) -> Self {
         Self {
             finished: self.finished + other.finished,
             returned: self.returned + other.returned,

@@ -10,7 +10,8 @@ use crate::{
     lenient,
     listener::AckMode,
     message::{DEFAULT_INFLATE_LIMIT, Destination, MAX_NAME},
-    retry::{CircuitBreaker, DeliveryLimits, RetryPolicy},
+    protocol::{DEFAULT_LIMIT, KeyFn, Rules},
+    retry::{CircuitBreaker, RetryPolicy},
     topology::Queue,
 };
 
@@ -53,6 +54,10 @@ pub struct ContainerSettings {
     /// about a second of work, up to 250 or four times what can run at once.
     #[serde(deserialize_with = "lenient::optional")]
     pub prefetch: Option<u16>,
+    /// The bytes of received messages that the container keeps in memory. Bodies beyond that wait
+    /// in temporary files. The default is 64 MiB.
+    #[serde(deserialize_with = "lenient::size")]
+    pub byte_budget: usize,
     /// When a delivery is acked.
     #[serde(deserialize_with = "lenient::one")]
     pub ack_mode: AckMode,
@@ -101,12 +106,12 @@ pub struct ContainerSettings {
     /// reported [idle](crate::Event::Idle). The default is 10 s.
     #[serde(deserialize_with = "lenient::one")]
     pub idle_time: Duration,
-    /// The delivery limit of quorum queues that were declared elsewhere, since a client cannot read
-    /// it. Set it if a policy lowers it from RabbitMQ's 20; a message is parked at half of it.
+    /// The delivery limit that a policy gives the container's quorum queues, since a client cannot
+    /// read a policy. At the default, RabbitMQ's 20, a queue's own `x-delivery-limit` holds.
     #[serde(deserialize_with = "lenient::one")]
     pub assumed_delivery_limit: u32,
-    /// A body that decompresses to more bytes than this is parked, and a worker that holds this
-    /// much decompressed waits before it unpacks more. The default is 64 MiB.
+    /// A body that decompresses to more bytes than this is parked, and a queue whose workers hold
+    /// this much decompressed waits before it unpacks more. The default is 64 MiB.
     #[serde(deserialize_with = "lenient::size")]
     pub max_decompressed_size: usize,
 }
@@ -119,6 +124,7 @@ impl Default for ContainerSettings {
             consumers: 1..=1,
             in_flight: 1,
             prefetch: None,
+            byte_budget: 64 << 20,
             ack_mode: AckMode::Auto,
             retry: RetryPolicy::default(),
             circuit_breaker: None,
@@ -133,7 +139,7 @@ impl Default for ContainerSettings {
             stop_timeout: Duration::from_secs(25),
             finish_buffered: false,
             idle_time: Duration::from_secs(10),
-            assumed_delivery_limit: DeliveryLimits::BROKER_DEFAULT,
+            assumed_delivery_limit: DEFAULT_LIMIT,
             max_decompressed_size: DEFAULT_INFLATE_LIMIT,
         }
     }
@@ -155,13 +161,6 @@ impl From<RangeInclusive<usize>> for Consumers {
     }
 }
 
-/// What the listener's code adds to the settings.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Shape {
-    pub(crate) batched: bool,
-    pub(crate) keyed: bool,
-}
-
 macro_rules! require {
     ($condition:expr, $($text:tt)+) => {
         ensure!($condition, InvalidSettings, $($text)+)
@@ -169,14 +168,29 @@ macro_rules! require {
 }
 
 impl ContainerSettings {
-    /// The deliveries in one call.
-    pub(crate) fn call_size(&self, shape: Shape) -> usize {
-        if shape.batched { self.batch_size } else { 1 }
+    pub(crate) fn rules(&self, batched: bool, key: Option<KeyFn>) -> Rules {
+        Rules {
+            in_flight: self.in_flight,
+            prefetch: self.prefetch,
+            ack_mode: self.ack_mode,
+            retry: self.retry.clone(),
+            reply_to: self.reply_to.clone(),
+            expedite: self.expedite,
+            exclusive: self.exclusive,
+            assumed_delivery_limit: self.assumed_delivery_limit,
+            max_decompressed_size: self.max_decompressed_size,
+            batch: batched.then_some((self.batch_size, self.batch_wait)),
+            key,
+            pooled: (*self.consumers.end() > 1).into(),
+            jitter: 0.1,
+        }
     }
 
-    pub(crate) fn check(&self, shape: Shape) -> Result<(), Error> {
-        self.check_consumers(&self.consumers, shape)?;
+    pub(crate) fn check(&self, rules: &Rules) -> Result<(), Error> {
+        self.check_consumers(&self.consumers, rules)?;
+        let (batched, keyed) = (rules.batch.is_some(), rules.key.is_some());
         require!(self.in_flight > 0, "`in_flight` must be at least 1");
+        require!(self.byte_budget > 0, "`byte_budget` must be above zero");
         require!(self.batch_size > 0, "`batch_size` must be at least 1");
         require!(
             self.call_timeout != Some(Duration::ZERO),
@@ -187,8 +201,8 @@ impl ContainerSettings {
             self.consumer_tag.len() <= MAX_TAG && !self.consumer_tag.contains('\0'),
             "`consumer_tag` can have up to {MAX_TAG} bytes, and no NUL"
         );
-        let at_once = self.in_flight.saturating_mul(self.call_size(shape));
-        let what = if shape.batched { "`in_flight` times `batch_size`" } else { "`in_flight`" };
+        let at_once = self.in_flight.saturating_mul(rules.call_size());
+        let what = if batched { "`in_flight` times `batch_size`" } else { "`in_flight`" };
         match self.prefetch {
             Some(prefetch) => require!(
                 at_once <= prefetch.into(),
@@ -204,13 +218,12 @@ impl ContainerSettings {
 
         let usual = Self::default();
         require!(
-            shape.batched
-                || (self.batch_size, self.batch_wait) == (usual.batch_size, usual.batch_wait),
+            batched || (self.batch_size, self.batch_wait) == (usual.batch_size, usual.batch_wait),
             "`batch_size` and `batch_wait` need a batch listener; use `batch_handler`"
         );
         let delays = !self.retry.delayed.is_empty();
         require!(
-            !(shape.batched && self.ack_mode == AckMode::Manual),
+            !(batched && self.ack_mode == AckMode::Manual),
             "a batch listener cannot use the manual `ack_mode`; return an outcome for each item"
         );
         require!(
@@ -220,9 +233,9 @@ impl ContainerSettings {
         for (breaks_order, setting) in [
             (delays, "`retry.delayed`"),
             (self.expedite, "`expedite`"),
-            (shape.batched, "a batch listener"),
+            (batched, "a batch listener"),
         ] {
-            require!(!(shape.keyed && breaks_order), "`order_by` cannot keep order with {setting}");
+            require!(!(keyed && breaks_order), "`order_by` cannot keep order with {setting}");
         }
         Ok(())
     }
@@ -230,7 +243,7 @@ impl ContainerSettings {
     pub(crate) fn check_consumers(
         &self,
         consumers: &RangeInclusive<usize>,
-        shape: Shape,
+        rules: &Rules,
     ) -> Result<(), Error> {
         let (min, max) = (*consumers.start(), *consumers.end());
         require!(
@@ -239,7 +252,7 @@ impl ContainerSettings {
         );
         require!(max == 1 || !self.exclusive, "`exclusive` allows only one of `consumers`");
         require!(
-            max == 1 || !shape.keyed,
+            max == 1 || rules.key.is_none(),
             "`order_by` cannot keep order across several `consumers`; raise `in_flight` instead"
         );
         Ok(())

@@ -172,6 +172,11 @@ impl Delivery {
         &self.inner.inbound.envelope
     }
 
+    /// Only for a worker that has not yet shared the delivery with anyone.
+    pub(crate) fn inbound_mut(&mut self) -> &mut Inbound {
+        &mut Arc::get_mut(&mut self.inner).expect("no listener has seen the delivery").inbound
+    }
+
     pub(crate) fn source(&self) -> &Arc<Source> {
         &self.inner.source
     }

@@ -17,6 +17,11 @@ const MAX_FRAGMENTS: usize = 65_536;
 const MAX_COPIED_PROPERTIES: usize = 64 << 20;
 
 impl Message {
+    /// Whether it could be compressed, or a batch.
+    pub(crate) fn may_expand(&self) -> bool {
+        self.content_encoding.is_some() || self.headers.get(FORMAT).is_some()
+    }
+
     /// The messages in this one, or `None` if it is not a batch.
     pub(crate) fn fragments(&self) -> Result<Option<Vec<Self>>, Error> {
         if self.headers.get_str(FORMAT) != Some("lengthHeader4") {

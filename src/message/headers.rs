@@ -65,6 +65,10 @@ impl Headers {
         self.0.iter().map(|(name, value)| (name.as_str(), value))
     }
 
+    pub(crate) fn sort(&mut self) {
+        self.0.sort_by(|(left, _), (right, _)| left.as_bytes().cmp(right.as_bytes()));
+    }
+
     /// Adds `newer`, whose values win.
     pub(crate) fn merge(&mut self, newer: Self) {
         let names: HashSet<_> = newer.0.iter().map(|(name, _)| name).collect();

@@ -1,4 +1,4 @@
-//! Decides which settlements to write, and when. It does no I/O.
+//! Decides which settlements to write, and when.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -6,6 +6,9 @@ use tokio::time::Instant;
 
 /// After a write, later acks wait this long for company. The first on a quiet queue does not wait.
 const LINGER: Duration = Duration::from_millis(2);
+/// This many frames within this time are a burst.
+const BURST_FRAMES: u32 = 24;
+const BURST_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Settlement {
@@ -21,6 +24,7 @@ pub(crate) enum Settlement {
 #[derive(Debug)]
 struct Open {
     tag: u64,
+    consumer: u32,
     /// A Spring batch is one delivery, which is finished when all of its fragments are.
     parts: usize,
     arrived: Instant,
@@ -28,34 +32,37 @@ struct Open {
 
 /// The deliveries of one channel that the broker counts as unacknowledged.
 #[derive(Debug, Default)]
-pub(crate) struct Acks {
+pub(super) struct Acks {
     /// Not finished, by tag.
     open: VecDeque<Open>,
     /// Finished and not yet written.
-    finished: Vec<(u64, Settlement)>,
+    finished: Vec<(u64, u32, Settlement)>,
     last_write: Option<Instant>,
+    /// The frames written since an instant, and when there were last many.
+    frames: Option<(Instant, u32)>,
+    last_burst: Option<Instant>,
 }
 
 impl Acks {
     /// Tags come in rising order.
-    pub(crate) fn open(&mut self, tag: u64, arrived: Instant) {
-        self.open.push_back(Open { tag, parts: 1, arrived });
+    pub(super) fn open(&mut self, tag: u64, consumer: u32, arrived: Instant) {
+        self.open.push_back(Open { tag, consumer, parts: 1, arrived });
     }
 
-    pub(crate) fn split(&mut self, tag: u64, parts: usize) {
+    pub(super) fn split(&mut self, tag: u64, parts: usize) {
         if let Some(index) = self.position(tag) {
             self.open[index].parts = parts;
         }
     }
 
     /// Finishes one part of a delivery, and returns whether that was the last.
-    pub(crate) fn finish(&mut self, tag: u64, settlement: Settlement) -> bool {
+    pub(super) fn finish(&mut self, tag: u64, settlement: Settlement) -> bool {
         let Some(index) = self.position(tag) else { return false };
         self.open[index].parts -= 1;
         let last = self.open[index].parts == 0;
         if last {
-            self.open.remove(index);
-            self.finished.push((tag, settlement));
+            self.finished
+                .extend(self.open.remove(index).map(|open| (tag, open.consumer, settlement)));
         }
         last
     }
@@ -68,36 +75,52 @@ impl Acks {
         }
     }
 
-    pub(crate) fn unfinished(&self) -> usize {
+    pub(super) fn unfinished(&self) -> usize {
         self.open.len()
     }
 
-    pub(crate) fn oldest(&self) -> Option<Instant> {
-        self.open.front().map(|open| open.arrived)
+    /// The tag and the arrival of the oldest unfinished delivery.
+    pub(super) fn oldest(&self) -> Option<(u64, Instant)> {
+        self.open.front().map(|open| (open.tag, open.arrived))
     }
 
-    /// How many deliveries after `tag` still take up prefetch.
-    pub(crate) fn unsettled_after(&self, tag: u64) -> usize {
-        let open = self.open.len() - self.open.partition_point(|open| open.tag <= tag);
-        open + self.finished.iter().filter(|(finished, _)| *finished > tag).count()
+    /// How many deliveries still take up prefetch.
+    pub(super) fn unsettled(&self) -> usize {
+        self.open.len() + self.finished.len()
+    }
+
+    pub(super) fn unsettled_of(&self, consumer: u32) -> usize {
+        let open = self.open.iter().filter(|open| open.consumer == consumer).count();
+        open + self.finished.iter().filter(|(_, of, _)| *of == consumer).count()
+    }
+
+    /// Whether so many frames have just been written that a quorum queue may be behind them.
+    pub(super) fn had_burst(&self, now: Instant) -> bool {
+        self.last_burst.is_some_and(|burst| now - burst < 2 * BURST_TIME)
     }
 
     /// When to write, if there is anything to write. `enough` settlements do not wait.
-    pub(crate) fn due(&self, enough: usize, now: Instant) -> Option<Instant> {
+    pub(super) fn due(&self, enough: usize, now: Instant) -> Option<Instant> {
         let lingering =
             self.last_write.filter(|_| self.finished.len() < enough).map(|last| last + LINGER);
         (!self.finished.is_empty()).then(|| lingering.unwrap_or(now))
     }
 
-    pub(crate) fn has_finished(&self) -> bool {
+    pub(super) fn has_finished(&self) -> bool {
         !self.finished.is_empty()
     }
 
     /// Gives `write` each frame: a tag, its settlement, and whether it covers all lower tags too.
-    pub(crate) fn flush(&mut self, now: Instant, mut write: impl FnMut(u64, Settlement, bool)) {
+    pub(super) fn flush(&mut self, now: Instant, mut write: impl FnMut(u64, Settlement, bool)) {
         let floor = self.open.front().map_or(u64::MAX, |open| open.tag);
         let mut cumulative = None;
-        for (tag, settlement) in self.finished.drain(..) {
+        self.frames.take_if(|(since, _)| now - *since >= BURST_TIME);
+        let (_, frames) = self.frames.get_or_insert((now, 0));
+        let mut write = |tag, settlement, multiple| {
+            *frames += 1;
+            write(tag, settlement, multiple);
+        };
+        for (tag, _, settlement) in self.finished.drain(..) {
             if settlement == Settlement::Ack && tag < floor {
                 cumulative = cumulative.max(Some(tag));
             } else {
@@ -108,6 +131,7 @@ impl Acks {
         if let Some(tag) = cumulative {
             write(tag, Settlement::Ack, true);
         }
+        self.last_burst = if *frames >= BURST_FRAMES { Some(now) } else { self.last_burst };
         self.last_write = Some(now);
     }
 }
@@ -137,7 +161,7 @@ mod tests {
                 match random.u8(..3) {
                     0 => {
                         if let Some((tag, parts)) = arrivals.next() {
-                            acks.open(tag, now);
+                            acks.open(tag, 1, now);
                             acks.split(tag, parts);
                             running.extend([tag].repeat(parts));
                             unacked.insert(tag, None);
@@ -173,7 +197,7 @@ mod tests {
     #[test]
     fn a_quiet_queue_acks_at_once_and_a_busy_one_within_the_linger() {
         let (mut acks, start) = (Acks::default(), Instant::now());
-        (1..=3).for_each(|tag| acks.open(tag, start));
+        (1..=3).for_each(|tag| acks.open(tag, 1, start));
         assert_eq!(acks.due(2, start), None);
         acks.finish(1, Settlement::Ack);
         assert_eq!(acks.due(2, start), Some(start));

@@ -1,4 +1,4 @@
-//! The deliveries that a worker has not yet looked at. It does no I/O.
+//! The deliveries that a worker has not yet looked at.
 
 use std::collections::VecDeque;
 
@@ -6,35 +6,70 @@ use std::collections::VecDeque;
 const OVERTAKES: u32 = 4;
 
 #[derive(Debug)]
-pub(crate) struct Buffer<T> {
+pub(super) struct Buffer<T> {
     normal: VecDeque<T>,
     expedited: VecDeque<T>,
     overtakes: u32,
 }
 
 impl<T> Buffer<T> {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { normal: VecDeque::new(), expedited: VecDeque::new(), overtakes: 0 }
     }
 
-    pub(crate) fn push(&mut self, item: T, expedited: bool) {
+    pub(super) fn push(&mut self, item: T, expedited: bool) {
         if expedited { self.expedited.push_back(item) } else { self.normal.push_back(item) }
     }
 
-    pub(crate) fn pop(&mut self) -> Option<T> {
-        if self.normal.is_empty() {
-            return self.expedited.pop_front();
-        }
-        if self.overtakes < OVERTAKES && !self.expedited.is_empty() {
-            self.overtakes += 1;
+    /// Makes `item` the next one.
+    pub(super) fn put_back(&mut self, item: T) {
+        self.normal.push_front(item);
+        self.overtakes = OVERTAKES;
+    }
+
+    pub(super) fn peek(&self) -> Option<&T> {
+        if self.expedited_is_next() { self.expedited.front() } else { self.normal.front() }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<T> {
+        if self.expedited_is_next() {
+            self.overtakes += u32::from(!self.normal.is_empty());
             return self.expedited.pop_front();
         }
         self.overtakes = 0;
         self.normal.pop_front()
     }
 
+    fn expedited_is_next(&self) -> bool {
+        !self.expedited.is_empty() && (self.normal.is_empty() || self.overtakes < OVERTAKES)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.normal.iter().chain(&self.expedited)
+    }
+
+    /// The sort is stable.
+    pub(super) fn sort_by_key<K: Ord>(&mut self, key: impl Fn(&T) -> K) {
+        for class in [&mut self.normal, &mut self.expedited] {
+            class.make_contiguous().sort_by_key(&key);
+        }
+    }
+
+    /// Removes the items that pass `test`.
+    pub(super) fn extract(&mut self, test: impl Fn(&T) -> bool) -> Vec<T> {
+        let mut extracted = Vec::new();
+        for class in [&mut self.normal, &mut self.expedited] {
+            if class.iter().any(&test) {
+                let (passed, kept): (VecDeque<_>, _) = class.drain(..).partition(&test);
+                extracted.extend(passed);
+                *class = kept;
+            }
+        }
+        extracted
+    }
+
     /// The item that has waited longest in its class, a normal one if there is any.
-    pub(crate) fn oldest(&self) -> Option<&T> {
+    pub(super) fn oldest(&self) -> Option<&T> {
         self.normal.front().or(self.expedited.front())
     }
 }

@@ -1,12 +1,38 @@
-//! A worker's decisions. Nothing here does I/O.
+//! A worker's decisions, as one state machine with no I/O and no clock.
+//!
+//! [`Worker`] takes deliveries and [`Event`]s, and gives [`Action`]s. The container, the `testing`
+//! module and the simulation each carry those out in their own way.
 
-pub(crate) mod acks;
-pub(crate) mod buffer;
-pub(crate) mod prefetch;
-pub(crate) mod schedule;
-pub(crate) mod unsettled;
+mod acks;
+mod admission;
+mod buffer;
+mod delivery_limit;
+mod messages;
+mod prefetch;
+mod returned;
+mod rules;
+mod schedule;
+#[cfg(test)]
+mod simulation;
+mod slots;
+mod stalls;
+mod subscription;
+mod suspects;
+mod unsettled;
+mod worker;
 
-use crate::{
-    consumer::{blocking_queue_consumer, pipeline, status},
-    container::{ContainerSettings, settings},
+pub(crate) use self::{
+    acks::Settlement,
+    admission::{Admission, Isolation},
+    delivery_limit::DEFAULT_LIMIT,
+    messages::{
+        Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, MarkRequest, Notice,
+        Reply, Request, Subject,
+    },
+    rules::{KeyFn, Rules},
+    schedule::Key,
+    slots::LongCall,
+    stalls::{Stall, Stalls},
+    unsettled::Unsettled,
+    worker::{Worker, Workload},
 };

@@ -1,115 +1,92 @@
-//! Decides how wide a channel's prefetch should be. It does no I/O.
+//! How many deliveries a worker should hold.
 //!
-//! A quorum queue charges every prefetched message for each lost channel, and a slow listener with
-//! a full buffer hoards work and trips the broker's consumer timeout. So a channel starts at 1, and
-//! widens only as far as its deliveries and its listener have earned.
+//! A quick listener needs many, to hide the round trip to the broker. A slow one that holds many
+//! keeps them from other replicas, and large ones take memory.
 
 use std::time::Duration;
 
-use super::{ContainerSettings, settings::Shape};
+use super::Rules;
 use crate::listener::AckMode;
 
 const USUAL_LIMIT: u16 = 250;
 /// The buffer should hold about this much work, in seconds, and at most about this many bytes.
 const WORK: f64 = 1.0;
-const BYTES: f64 = (8 << 20) as f64;
-/// A buffer that is too wide is handed back once its head has waited this long. It is more than the
-/// default retries take.
-const HOARDING: Duration = Duration::from_secs(3);
+const BYTES: usize = 8 << 20;
 /// Each change costs round trips, so only one by this factor is worth it.
 const STEP: u16 = 4;
 
-/// What the worker sees of its channel.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sight {
-    pub(crate) width: u16,
-    /// The latest delivery has not been returned often enough to be a suspect.
-    pub(crate) trusted: bool,
-    pub(crate) longest_wait: Duration,
-    pub(crate) circuit_open: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Resize {
-    Widen(u16),
-    Narrow(u16),
-}
-
 #[derive(Debug)]
-pub(crate) struct Window {
+pub(super) struct Prefetch {
     least: u16,
     most: u16,
-    /// The consumer cannot be replaced while it runs, so it starts wide and stays so.
-    rigid: bool,
-    hoarding: Duration,
     /// The deliveries that can be in calls at once.
     at_once: f64,
+    bytes: f64,
     seconds_per_call: Option<f64>,
     bytes_per_body: f64,
 }
 
-impl Window {
-    pub(crate) fn new(settings: &ContainerSettings, shape: Shape) -> Self {
-        let at_once =
-            u16::try_from(settings.in_flight * settings.call_size(shape)).unwrap_or(u16::MAX);
-        let most = settings.prefetch.unwrap_or(at_once.saturating_mul(4).max(USUAL_LIMIT));
-        // Keys need deliveries to choose from, and ack handles are held for as long as the user
-        // likes.
-        let fixed =
-            settings.prefetch.is_some() || shape.keyed || settings.ack_mode == AckMode::Manual;
+impl Prefetch {
+    pub(super) fn new(rules: &Rules, byte_budget: usize) -> Self {
+        let at_once = u16::try_from(rules.in_flight * rules.call_size()).unwrap_or(u16::MAX);
+        let most = rules.prefetch.unwrap_or(at_once.saturating_mul(4).max(USUAL_LIMIT));
+        // Keys need deliveries to choose from, and only an ack after the call measures the work.
+        let follows = rules.prefetch.is_none() && rules.key.is_none();
         Self {
-            least: if fixed { most } else { at_once },
+            least: if follows && rules.ack_mode == AckMode::Auto { at_once } else { most },
             most,
-            rigid: settings.exclusive || settings.ack_mode == AckMode::OnReceipt,
-            // With workers beside it, there is no order to keep and somebody to take the work.
-            hoarding: if *settings.consumers.end() > 1 { HOARDING / 3 } else { HOARDING },
             at_once: at_once.into(),
+            bytes: BYTES.min(byte_budget / 4) as f64,
             seconds_per_call: None,
-            bytes_per_body: 0.0,
+            bytes_per_body: 1.0,
         }
     }
 
-    pub(crate) fn first(&self) -> u16 {
-        if self.rigid { self.most } else { 1 }
+    pub(super) fn least(&self) -> u16 {
+        self.least
     }
 
-    pub(crate) fn most(&self) -> u16 {
+    pub(super) fn most(&self) -> u16 {
         self.most
     }
 
-    /// A call kept its slot for `took`, and its bodies had about `bytes` each.
-    pub(crate) fn record(&mut self, took: Duration, bytes: usize) {
-        let blend = |old: f64, new: f64| old + (new - old) / 4.0;
-        let (took, bytes) = (took.as_secs_f64(), bytes as f64);
+    pub(super) fn is_constant(&self) -> bool {
+        self.least == self.most
+    }
+
+    pub(super) fn record_call(&mut self, took: Duration) {
+        let took = took.as_secs_f64();
         self.seconds_per_call = Some(self.seconds_per_call.map_or(took, |old| blend(old, took)));
+    }
+
+    pub(super) fn record_body(&mut self, bytes: usize) {
+        let bytes = bytes.max(1) as f64;
         self.bytes_per_body = blend(self.bytes_per_body, bytes).max(bytes);
     }
 
-    fn target(&self) -> u16 {
+    pub(super) fn target(&self) -> u16 {
         let by_speed = self.seconds_per_call.map_or(0.0, |seconds| self.at_once * WORK / seconds);
-        (by_speed.min(BYTES / self.bytes_per_body) as u16).clamp(self.least, self.most)
+        (by_speed.min(self.bytes / self.bytes_per_body) as u16).clamp(self.least, self.most)
     }
 
-    pub(crate) fn plan(
-        &self,
-        Sight { width, trusted, longest_wait, circuit_open }: Sight,
-    ) -> Option<Resize> {
-        let hoarding = longest_wait >= self.hoarding;
-        if self.rigid || (width == self.most && !hoarding && !circuit_open) {
+    /// The prefetch to change to, if `current` is so narrow that this is worth it.
+    pub(super) fn wider(&self, current: u16) -> Option<u16> {
+        if current >= self.least && current >= self.most - self.most / STEP {
             return None;
         }
-        if circuit_open {
-            return (width > 1).then_some(Resize::Narrow(1));
-        }
-        let target = self.target();
-        if target > width
-            && trusted
-            && (width < self.least || target == self.most || target / STEP >= width)
-        {
-            return Some(Resize::Widen(target));
-        }
-        (hoarding && target <= width / STEP).then_some(Resize::Narrow(target))
+        Some(self.target()).filter(|&target| {
+            current < self.least || target == self.most || target / STEP >= current
+        })
     }
+}
+
+/// Whether `held` deliveries are so many more than `target` that a change is worth it.
+pub(super) fn is_excess(held: usize, target: u16) -> bool {
+    held / usize::from(STEP) >= target.into()
+}
+
+fn blend(old: f64, new: f64) -> f64 {
+    old + (new - old) / 4.0
 }
 
 #[cfg(test)]
@@ -117,30 +94,27 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
+    use crate::ContainerSettings;
 
-    const FRESH: Sight =
-        Sight { width: 1, trusted: true, longest_wait: Duration::ZERO, circuit_open: false };
-
-    fn window(in_flight: usize, prefetch: Option<u16>) -> Window {
-        Window::new(
-            &ContainerSettings { in_flight, prefetch, ..ContainerSettings::default() },
-            Shape::default(),
-        )
+    fn prefetch(in_flight: usize, prefetch: Option<u16>) -> Prefetch {
+        let settings = ContainerSettings { in_flight, prefetch, ..ContainerSettings::default() };
+        Prefetch::new(&settings.rules(false, None), settings.byte_budget)
     }
 
     #[test]
     fn the_width_follows_the_listener() {
         let after = |took, bytes| {
-            let mut window = window(1, None);
-            window.record(took, bytes);
-            window.plan(FRESH)
+            let mut prefetch = prefetch(1, None);
+            prefetch.record_call(took);
+            prefetch.record_body(bytes);
+            prefetch.wider(1)
         };
-        assert_eq!(window(1, None).plan(FRESH), None);
-        assert_eq!(window(8, None).plan(FRESH), Some(Resize::Widen(8)));
-        assert_eq!(window(1, Some(50)).plan(FRESH), Some(Resize::Widen(50)));
-        assert_eq!(after(Duration::ZERO, 0), Some(Resize::Widen(250)));
-        assert_eq!(after(Duration::ZERO, 1 << 20), Some(Resize::Widen(8)));
-        assert_eq!(after(Duration::from_millis(125), 0), Some(Resize::Widen(8)));
+        assert_eq!(prefetch(1, None).wider(1), None);
+        assert_eq!(prefetch(8, None).wider(1), Some(8));
+        assert_eq!(prefetch(1, Some(50)).wider(1), Some(50));
+        assert_eq!(after(Duration::ZERO, 0), Some(250));
+        assert_eq!(after(Duration::ZERO, 1 << 20), Some(8));
+        assert_eq!(after(Duration::from_millis(125), 0), Some(8));
         assert_eq!(after(Duration::from_secs(2), 0), None);
     }
 
@@ -148,22 +122,19 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn suspects_never_widen_it_and_a_steady_listener_settles_it(
+        fn a_steady_listener_settles_it(
             in_flight in 1..300_usize,
             micros in vec(0..5_000_000_u64, 1..9),
         ) {
-            let (mut window, mut sight) =
-                (window(in_flight, None), Sight { longest_wait: HOARDING, ..FRESH });
+            let (mut prefetch, mut width) = (prefetch(in_flight, None), 1);
             for took in micros.into_iter().map(Duration::from_micros) {
-                (0..200).for_each(|_| window.record(took, 256));
-                let for_a_suspect = window.plan(Sight { trusted: false, ..sight });
-                prop_assert!(!matches!(for_a_suspect, Some(Resize::Widen(_))));
-                if let Some(Resize::Widen(width) | Resize::Narrow(width)) = window.plan(sight) {
-                    sight.width = width;
-                }
-                prop_assert_eq!(window.plan(sight), None);
-                prop_assert!(usize::from(sight.width) >= in_flight);
-                let rounds = f64::from(sight.width) / in_flight as f64;
+                (0..200).for_each(|_| prefetch.record_call(took));
+                let target = prefetch.target();
+                let narrower = is_excess(width.into(), target).then_some(target);
+                width = prefetch.wider(width).or(narrower).unwrap_or(width);
+                prop_assert!(prefetch.wider(width).is_none() && !is_excess(width.into(), target));
+                prop_assert!(usize::from(width) >= in_flight);
+                let rounds = f64::from(width) / in_flight as f64;
                 prop_assert!(rounds < 4.0 || rounds * took.as_secs_f64() <= 8.0 * WORK);
             }
         }

@@ -1,4 +1,4 @@
-//! Decides which of a worker's deliveries may run next. It does no I/O.
+//! Decides which of a worker's deliveries may run next.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry},
@@ -31,14 +31,14 @@ impl Hasher for Key {
     }
 }
 
-pub(crate) trait Keyed {
+pub(super) trait Keyed {
     fn key(&self) -> Option<&Key>;
 }
 
-/// A task owns its key from the moment that it is ready until it is [released](Self::release).
+/// A delivery owns its key from the moment that it is ready until it is [released](Self::release).
 #[derive(Debug)]
-pub(crate) struct Schedule<T> {
-    /// The whole queue is one key: while a task waits for its retry, no later one starts.
+pub(super) struct Schedule<T> {
+    /// The whole queue is one key: while a delivery waits for its retry, no later one starts.
     serial: bool,
     /// Never called yet, and free to go.
     ready: VecDeque<T>,
@@ -48,12 +48,12 @@ pub(crate) struct Schedule<T> {
     /// The place of the retry that was last taken, which it gets back if it fails again.
     retrying: Option<u64>,
     retries_added: u64,
-    /// The keys that are owned, with the tasks that wait for each.
+    /// The keys that are owned, with the deliveries that wait for each.
     keys: HashMap<Key, VecDeque<T>>,
 }
 
 impl<T: Keyed> Schedule<T> {
-    pub(crate) fn new(serial: bool) -> Self {
+    pub(super) fn new(serial: bool) -> Self {
         Self {
             serial,
             ready: VecDeque::new(),
@@ -64,70 +64,75 @@ impl<T: Keyed> Schedule<T> {
         }
     }
 
-    /// Tasks must come in the queue's order.
-    pub(crate) fn push(&mut self, task: T) {
-        match task.key().map(|key| self.keys.entry(key.clone())) {
-            Some(Entry::Occupied(owned)) => return owned.into_mut().push_back(task),
+    /// Deliveries must come in the queue's order.
+    pub(super) fn push(&mut self, delivery: T) {
+        match delivery.key().map(|key| self.keys.entry(key.clone())) {
+            Some(Entry::Occupied(owned)) => return owned.into_mut().push_back(delivery),
             Some(Entry::Vacant(free)) => drop(free.insert(VecDeque::new())),
             None => {}
         }
-        self.ready.push_back(task);
+        self.ready.push_back(delivery);
     }
 
-    pub(crate) fn retry_at(&mut self, task: T, due: Instant) {
+    pub(super) fn retry_at(&mut self, delivery: T, due: Instant) {
         self.retries_added += 1;
         let place = self.retrying.take().filter(|_| self.serial).unwrap_or(self.retries_added);
-        self.retries.insert(((!self.serial).then_some(due), place), (due, task));
+        self.retries.insert(((!self.serial).then_some(due), place), (due, delivery));
     }
 
-    /// The task is done, so the next one with its key may go.
-    pub(crate) fn release(&mut self, task: &T) {
-        let Some(key) = task.key() else { return };
+    /// The delivery is done, so the next one with its key may go.
+    pub(super) fn release(&mut self, delivery: &T) {
+        let Some(key) = delivery.key() else { return };
         match self.keys.get_mut(key).and_then(VecDeque::pop_front) {
-            // It has waited longer than any task that is ready.
+            // It has waited longer than any delivery that is ready.
             Some(next) => self.ready.push_front(next),
             None => drop(self.keys.remove(key)),
         }
     }
 
-    pub(crate) fn next_retry(&self) -> Option<Instant> {
+    pub(super) fn next_retry(&self) -> Option<Instant> {
         self.retries.first_key_value().map(|(_, (due, _))| *due)
     }
 
-    pub(crate) fn take_retry(&mut self) -> Option<T> {
-        let ((_, place), (_, task)) = self.retries.pop_first()?;
-        self.retrying = Some(place);
-        Some(task)
+    pub(super) fn peek_retry(&self) -> Option<&T> {
+        self.retries.first_key_value().map(|(_, (_, delivery))| delivery)
     }
 
-    /// Whether a retry keeps the tasks that are ready from starting.
-    pub(crate) fn is_blocked(&self) -> bool {
+    pub(super) fn take_retry(&mut self) -> Option<T> {
+        let ((_, place), (_, delivery)) = self.retries.pop_first()?;
+        self.retrying = Some(place);
+        Some(delivery)
+    }
+
+    /// Whether a retry keeps the deliveries that are ready from starting.
+    pub(super) fn is_blocked(&self) -> bool {
         self.serial && !self.retries.is_empty()
     }
 
-    pub(crate) fn ready(&self) -> &VecDeque<T> {
+    pub(super) fn ready(&self) -> &VecDeque<T> {
         &self.ready
     }
 
-    pub(crate) fn take_ready(&mut self, most: usize) -> impl Iterator<Item = T> {
+    pub(super) fn take_ready(&mut self, most: usize) -> impl Iterator<Item = T> {
         self.ready.drain(..most.min(self.ready.len()))
     }
 
-    /// Whether nothing could run, now or after a wait, without some other task being released.
-    pub(crate) fn is_empty(&self) -> bool {
+    /// Whether nothing could run, now or after a wait, without some other delivery being released.
+    pub(super) fn is_empty(&self) -> bool {
         self.ready.is_empty() && self.retries.is_empty()
     }
 
-    /// Drops every task that is here. The keys of those that are out stay owned.
-    pub(crate) fn clear(&mut self) {
-        self.keys.values_mut().for_each(VecDeque::clear);
-        for task in self
-            .ready
-            .drain(..)
-            .chain(std::mem::take(&mut self.retries).into_values().map(|(_, task)| task))
-        {
-            task.key().map(|key| self.keys.remove(key));
+    /// Removes every delivery that is here. The keys of those that are out stay owned.
+    pub(super) fn drain(&mut self) -> Vec<T> {
+        let retries = std::mem::take(&mut self.retries).into_values().map(|(_, delivery)| delivery);
+        let mut drained: Vec<_> = retries.chain(self.ready.drain(..)).collect();
+        let owners = drained.len();
+        drained.extend(self.keys.values_mut().flat_map(|waiting| waiting.drain(..)));
+        for key in drained[..owners].iter().filter_map(T::key) {
+            self.keys.remove(key);
         }
+        self.retrying = None;
+        drained
     }
 }
 
@@ -138,13 +143,13 @@ mod tests {
     use super::*;
 
     #[derive(Debug)]
-    struct Task {
+    struct Numbered {
         number: usize,
         key: Key,
         channel: u32,
     }
 
-    impl Keyed for Task {
+    impl Keyed for Numbered {
         fn key(&self) -> Option<&Key> {
             Some(&self.key)
         }
@@ -159,41 +164,41 @@ mod tests {
             seed: u64,
         ) {
             let (mut schedule, mut random) = (Schedule::new(false), fastrand::Rng::with_seed(seed));
-            let (mut running, mut done) = (Vec::<Task>::new(), vec![false; keys.len()]);
+            let (mut running, mut done) = (Vec::<Numbered>::new(), vec![false; keys.len()]);
             let (mut next, mut channel) = (0, 0);
             while done.contains(&false) || !running.is_empty() {
                 let mut started = None;
                 match random.u8(..40) {
                     0 => {
-                        schedule.clear();
+                        schedule.drain();
                         (next, channel) = (0, channel + 1);
                     }
                     1..15 if next < keys.len() => {
                         if !done[next] {
-                            schedule.push(Task { number: next, key: Key::of(keys[next]), channel });
+                            schedule.push(Numbered { number: next, key: Key::of(keys[next]), channel });
                         }
                         next += 1;
                     }
                     15..23 => started = schedule.take_ready(1).next(),
                     23..28 => started = schedule.take_retry(),
                     _ if !running.is_empty() => {
-                        let task = running.swap_remove(random.usize(..running.len()));
-                        if task.channel == channel && random.u8(..4) == 0 {
-                            schedule.retry_at(task, Instant::now());
+                        let delivery = running.swap_remove(random.usize(..running.len()));
+                        if delivery.channel == channel && random.u8(..4) == 0 {
+                            schedule.retry_at(delivery, Instant::now());
                         } else {
-                            done[task.number] |= task.channel == channel;
-                            schedule.release(&task);
+                            done[delivery.number] |= delivery.channel == channel;
+                            schedule.release(&delivery);
                         }
                     }
                     _ => {}
                 }
-                if let Some(task) = started {
-                    prop_assert!(running.iter().all(|other| other.key != task.key));
+                if let Some(delivery) = started {
+                    prop_assert!(running.iter().all(|other| other.key != delivery.key));
                     prop_assert!(
-                        (0..task.number)
-                            .all(|earlier| done[earlier] || keys[earlier] != keys[task.number])
+                        (0..delivery.number)
+                            .all(|earlier| done[earlier] || keys[earlier] != keys[delivery.number])
                     );
-                    running.push(task);
+                    running.push(delivery);
                 }
             }
             prop_assert!(schedule.is_empty() && schedule.keys.is_empty());
@@ -205,13 +210,13 @@ mod tests {
         let (mut schedule, now) = (Schedule::new(true), Instant::now());
         let later = now + std::time::Duration::from_secs(1);
         (0..3).for_each(|number| {
-            schedule.retry_at(Task { number, key: Key::of(0), channel: 0 }, now)
+            schedule.retry_at(Numbered { number, key: Key::of(0), channel: 0 }, now)
         });
         let first = schedule.take_retry().unwrap();
         schedule.retry_at(first, later);
         assert_eq!(schedule.next_retry(), Some(later));
         let order: Vec<_> =
-            std::iter::from_fn(|| schedule.take_retry()).map(|task| task.number).collect();
+            std::iter::from_fn(|| schedule.take_retry()).map(|delivery| delivery.number).collect();
         assert_eq!(order, [0, 1, 2]);
     }
 

@@ -11,5 +11,5 @@ pub use self::{
 };
 pub(crate) use self::{
     breaker::{Breaker, Verdict},
-    policy::{Decision, DeliveryLimits, Progress, Situation},
+    policy::{Decision, Progress, Situation},
 };

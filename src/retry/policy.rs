@@ -261,34 +261,6 @@ pub(crate) enum Decision {
     Discard,
 }
 
-/// The delivery counts at which a container steps in, before a quorum queue deletes the message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DeliveryLimits {
-    /// From here on, deliveries are taken one at a time.
-    pub(crate) suspect: u32,
-    /// From here on, a delivery gets no call.
-    pub(crate) park: u32,
-}
-
-impl DeliveryLimits {
-    /// RabbitMQ 4's default.
-    pub(crate) const BROKER_DEFAULT: u32 = 20;
-
-    /// `assumed` is the limit of a queue whose declaration sets none.
-    pub(crate) fn new(queue: &Queue, assumed: u32) -> Self {
-        let half = queue
-            .known_delivery_limit()
-            .unwrap_or(assumed)
-            .min(Self::BROKER_DEFAULT)
-            .div_ceil(2)
-            .max(1);
-        // A queue that dead-letters at its limit loses nothing, and its owner has asked for just
-        // that.
-        let park = if queue.dead_letters() { Self::BROKER_DEFAULT / 2 } else { half };
-        Self { suspect: (half * 3 / 10).max(1), park }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{collection::vec, prelude::*};
@@ -344,21 +316,10 @@ mod tests {
             let expected = steps.iter().find(|&&step| step >= asked).or(steps.last());
             prop_assert_eq!(decision, Decision::Delay(*expected.unwrap()));
         }
-
-        #[test]
-        fn the_container_steps_in_before_the_broker_deletes(limit in 1..100_u32) {
-            let limits = DeliveryLimits::new(
-                &Queue::quorum("q").delivery_limit(limit),
-                DeliveryLimits::BROKER_DEFAULT,
-            );
-            prop_assert!(
-                1 <= limits.suspect && limits.suspect <= limits.park && limits.park <= limit
-            );
-        }
     }
 
     #[test]
-    fn the_defaults_are_three_retries_and_limits_of_three_and_ten() {
+    fn the_defaults_are_three_retries() {
         let (queue, mut progress) = (Queue::from("q"), Progress::default());
         let decisions = [(); 4].map(|()| {
             RetryPolicy::default().decide(Action::Retry, &mut progress, &Situation::of(&queue))
@@ -370,10 +331,6 @@ mod tests {
         assert_eq!(
             (&decisions[3], progress.attempts),
             (&Decision::Park(Destination::queue("q.dlq")), 4)
-        );
-        assert_eq!(
-            DeliveryLimits::new(&queue, DeliveryLimits::BROKER_DEFAULT),
-            DeliveryLimits { suspect: 3, park: 10 }
         );
     }
 }

@@ -1,10 +1,11 @@
-//! The queues that hold copies. Their names and arguments are a stored format.
+//! The queues that hold copies and marks. Their names and arguments are a stored format.
 
 use std::time::Duration;
 
 use crate::{
-    message::{Destination, millis},
+    message::{Destination, MAX_NAME, millis},
     topology::{Overflow, Queue, UNREACHABLE_LIMIT},
+    util::cut,
 };
 
 pub(crate) fn parking_queue_name(queue: &str) -> String {
@@ -14,6 +15,15 @@ pub(crate) fn parking_queue_name(queue: &str) -> String {
 /// Reading parked messages returns them to the queue, and that must never delete them.
 pub(crate) fn parking_queue(name: &str) -> Queue {
     Queue::quorum(name).plain().delivery_limit(UNREACHABLE_LIMIT)
+}
+
+/// Holds the marks of `queue`, or of its message with this fingerprint. They are forgotten after an
+/// hour, which outlasts the pauses of a restart loop.
+pub(crate) fn crash_queue(queue: &str, fingerprint: Option<u128>) -> Queue {
+    const KEPT: Duration = Duration::from_secs(3600);
+    let suffix = fingerprint.map_or(String::new(), |fingerprint| format!(".{fingerprint:032x}"));
+    let name = format!("{}.crashes{suffix}", cut(queue, MAX_NAME - 41));
+    Queue::classic(name).message_ttl(KEPT).expires(KEPT)
 }
 
 pub(super) fn delay_queue_prefix(queue: &str) -> String {

@@ -9,7 +9,7 @@ use metrics::{
 
 use crate::ErrorKind;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct QueueMeters {
     pub(crate) received: Counter,
     pub(crate) acked: Counter,
@@ -26,6 +26,10 @@ pub(crate) struct QueueMeters {
 }
 
 impl QueueMeters {
+    pub(crate) fn unrecorded() -> Self {
+        metrics::with_local_recorder(&metrics::NoopRecorder, || Self::new(None))
+    }
+
     /// The name of a temporary queue is random, so it is passed as `None` and not used as a label.
     pub(crate) fn new(queue: Option<&str>) -> Self {
         const RECEIVED: &str = "rabbit_listener_received_total";

@@ -5,8 +5,9 @@ mod meters;
 mod propagation;
 mod spans;
 mod throttle;
+mod trouble;
 
-pub use self::events::Event;
+pub use self::{events::Event, trouble::Trouble};
 pub(crate) use self::{
     events::Events,
     meters::{QueueMeters, SendMeters},

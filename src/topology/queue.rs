@@ -212,18 +212,6 @@ impl Queue {
     pub(crate) fn has_additions(&self) -> bool {
         is_quorum(&self.arguments) && !self.plain
     }
-
-    pub(crate) fn known_delivery_limit(&self) -> Option<u32> {
-        self.arguments.get_int(DELIVERY_LIMIT)
-    }
-
-    pub(crate) fn dead_letters(&self) -> bool {
-        self.arguments.get(DEAD_LETTER_EXCHANGE).is_some()
-    }
-}
-
-pub(super) fn is_quorum(arguments: &Headers) -> bool {
-    arguments.get_str(QUEUE_TYPE) == Some("quorum")
 }
 
 impl From<String> for Queue {

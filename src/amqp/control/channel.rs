@@ -218,8 +218,10 @@ impl Drop for Asking<'_> {
     }
 }
 
+/// A quorum queue on RabbitMQ 3.13 returns what a channel's consumers held in the order of their
+/// tags, as text.
 fn consumer_tag(prefix: &str, number: u32) -> Result<ShortString, Error> {
-    short("consumer tag", &format!("{prefix}-{number}"))
+    short("consumer tag", &format!("{prefix}-{number:04}"))
 }
 
 /// lapin panics over a long name.

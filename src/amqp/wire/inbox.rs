@@ -1,6 +1,11 @@
 //! What the broker sends on a channel: a bounded buffer that the socket's task fills.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
 use tokio::sync::mpsc;
 
@@ -27,15 +32,18 @@ impl Inbox {
 
     /// The next event. After the last one of a channel that has ended, the cause.
     pub(crate) async fn next(&mut self) -> Result<ChannelEvent, Error> {
-        loop {
-            if let Some(event) = self.events.pop_front() {
-                return Ok(event);
-            }
-            match self.reads.recv().await {
-                Some(read) => self.events = read.into(),
-                None => return Err(self.liveness.ended().await),
-            }
+        match poll_fn(|cx| self.poll_next(cx)).await {
+            Some(event) => Ok(event),
+            None => Err(self.liveness.ended().await),
         }
+    }
+
+    /// Gives `None` after the last event of a channel that has ended.
+    pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<ChannelEvent>> {
+        if self.events.is_empty() {
+            self.events = ready!(self.reads.poll_recv(cx)).unwrap_or_default().into();
+        }
+        Poll::Ready(self.events.pop_front())
     }
 
     pub(crate) fn try_next(&mut self) -> Option<ChannelEvent> {

@@ -17,12 +17,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::pool::Pool;
-use super::StopReport;
+pub(super) use self::pool::Pool;
+use super::{ContainerSettings, StopReport};
 use crate::{
     ErrorKind,
     connection::Link,
-    consumer::context::{ContainerContext, QueueContext},
+    consumer::{ContainerContext, QueueContext},
     topology::Queue,
     util::{after, lock},
 };
@@ -30,56 +30,57 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// What the user wants, and the run that carries it out.
-pub(crate) struct Plan {
-    pub(crate) queues: Vec<Queue>,
-    pub(crate) consumers: RangeInclusive<usize>,
-    pub(crate) paused: bool,
-    pub(crate) run: Option<Run>,
-    pub(crate) last_report: StopReport,
+pub(super) struct Plan {
+    pub(super) queues: Vec<Queue>,
+    pub(super) consumers: RangeInclusive<usize>,
+    pub(super) paused: bool,
+    pub(super) run: Option<Run>,
+    pub(super) last_report: StopReport,
     /// Counts the calls to stop, which also end a start that is still looking for its queues.
-    pub(crate) stops: u64,
+    pub(super) stops: u64,
 }
 
 /// From a start to the end of its stop.
-pub(crate) struct Run {
-    pub(crate) link: Arc<Link>,
-    pub(crate) pools: Vec<Pool>,
+pub(super) struct Run {
+    pub(super) link: Arc<Link>,
+    pub(super) pools: Vec<Pool>,
     /// Who waits for the pool of a removed queue to end.
-    pub(crate) removals: Vec<(Arc<QueueContext>, oneshot::Sender<StopReport>)>,
-    pub(crate) stopping: bool,
+    pub(super) removals: Vec<(Arc<QueueContext>, oneshot::Sender<StopReport>)>,
+    pub(super) stopping: bool,
     report: StopReport,
 }
 
 impl Run {
-    pub(crate) fn new(link: Arc<Link>, pools: Vec<Pool>) -> Self {
+    pub(super) fn new(link: Arc<Link>, pools: Vec<Pool>) -> Self {
         Self { link, pools, removals: Vec::new(), stopping: false, report: StopReport::default() }
     }
 
-    pub(crate) fn stop_within(&mut self, limit: Duration) {
+    pub(super) fn stop_within(&mut self, limit: Duration) {
         self.stopping = true;
         let deadline = after(Instant::now(), limit);
         self.pools.iter_mut().for_each(|pool| pool.stop_by(deadline));
     }
 }
 
-pub(crate) struct Supervisor {
-    pub(crate) core: Arc<ContainerContext>,
-    pub(crate) plan: Mutex<Plan>,
+pub(super) struct Supervisor {
+    pub(super) container: Arc<ContainerContext>,
+    pub(super) settings: Arc<ContainerSettings>,
+    pub(super) plan: Mutex<Plan>,
     /// Cancelled when the user's last handle is dropped.
-    pub(crate) orphaned: CancellationToken,
+    pub(super) orphaned: CancellationToken,
 }
 
 impl Supervisor {
     /// Changes the plan, and has the task look at it.
-    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Plan) -> T) -> T {
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Plan) -> T) -> T {
         let result = change(&mut lock(&self.plan));
-        self.core.changed.notify_waiters();
+        self.container.changed.notify_waiters();
         result
     }
 
-    pub(crate) async fn wait_for<T>(&self, mut condition: impl FnMut(&mut Plan) -> Option<T>) -> T {
+    pub(super) async fn wait_for<T>(&self, mut condition: impl FnMut(&mut Plan) -> Option<T>) -> T {
         loop {
-            let changed = self.core.changed.notified();
+            let changed = self.container.changed.notified();
             if let Some(result) = condition(&mut lock(&self.plan)) {
                 return result;
             }
@@ -88,9 +89,9 @@ impl Supervisor {
     }
 
     /// Starts the task for a run that is in the plan.
-    pub(crate) fn spawn(self: &Arc<Self>, link: Arc<Link>) {
+    pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>) {
         let end = EndOfRun(Arc::clone(self));
-        self.core.broker.0.containers.spawn(async move {
+        self.container.broker.0.containers.spawn(async move {
             end.0.supervise().await;
             link.close().await;
             drop(end);
@@ -102,7 +103,7 @@ impl Supervisor {
         let mut next_look = Instant::now() + LOOK_EVERY;
         let mut told_to_stop = false;
         loop {
-            let (changed, now) = (self.core.changed.notified(), Instant::now());
+            let (changed, now) = (self.container.changed.notified(), Instant::now());
             if now >= next_look {
                 next_look = now + LOOK_EVERY;
                 let saturated = self.look(&mut backlogged, now);
@@ -114,7 +115,7 @@ impl Supervisor {
             let unwanted = async {
                 tokio::select! {
                     () = self.orphaned.cancelled() => {}
-                    () = self.core.broker.0.closing.cancelled() => {}
+                    () = self.container.broker.0.closing.cancelled() => {}
                 }
             };
             tokio::select! {
@@ -123,7 +124,7 @@ impl Supervisor {
                 Some((queue, backlog)) = probes.next() => drop(backlogged.insert(queue, backlog)),
                 () = unwanted, if !told_to_stop => {
                     told_to_stop = true;
-                    let limit = self.core.pipeline.settings.stop_timeout;
+                    let limit = self.settings.stop_timeout;
                     self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(limit)));
                 }
             }
@@ -137,7 +138,7 @@ impl Supervisor {
             return Vec::new();
         };
         for pool in &mut run.pools {
-            let name = pool.feed.queue.name();
+            let name = pool.context.queue.name();
             if !pool.is_saturated(consumers) {
                 backlogged.remove(name);
             }
@@ -146,7 +147,7 @@ impl Supervisor {
         run.pools
             .iter()
             .filter(|pool| pool.is_saturated(consumers))
-            .map(|pool| Arc::clone(&pool.feed))
+            .map(|pool| Arc::clone(&pool.context))
             .collect()
     }
 
@@ -159,13 +160,13 @@ impl Supervisor {
         let before = workers(run);
         run.pools.iter_mut().for_each(|pool| pool.reconcile(consumers, *paused, now));
         if workers(run) < before {
-            self.core.changed.notify_waiters();
+            self.container.changed.notify_waiters();
         }
         for pool in run.pools.extract_if(.., |pool| pool.is_stopped()) {
-            match run.removals.iter().position(|(feed, _)| Arc::ptr_eq(feed, &pool.feed)) {
+            match run.removals.iter().position(|(context, _)| Arc::ptr_eq(context, &pool.context)) {
                 Some(index) => {
                     let _ = run.removals.swap_remove(index).1.send(pool.report);
-                    self.core.changed.notify_waiters();
+                    self.container.changed.notify_waiters();
                 }
                 None => run.report = run.report.plus(pool.report),
             }
@@ -176,9 +177,9 @@ impl Supervisor {
 }
 
 /// Gives the queue's name, and whether messages wait in it.
-async fn probe(feed: Arc<QueueContext>) -> (String, bool) {
-    let name = feed.queue.name();
-    let counts = async { feed.link.channel(1).await?.0.inspect_queue(name).await }.await;
+async fn probe(context: Arc<QueueContext>) -> (String, bool) {
+    let name = context.queue.name();
+    let counts = async { context.link.channel(1).await?.0.inspect_queue(name).await }.await;
     // A user who may not inspect the queue has only the busy workers to go by.
     let backlog = counts
         .map_or_else(|error| error.kind() == ErrorKind::AccessRefused, |(waiting, _)| waiting > 0);
@@ -190,7 +191,7 @@ struct EndOfRun(Arc<Supervisor>);
 
 impl Drop for EndOfRun {
     fn drop(&mut self) {
-        let name = &self.0.core.name;
+        let name = &self.0.container.name;
         let report = self.0.change(|plan| {
             plan.last_report = plan.run.take().map(|run| run.report).unwrap_or_default();
             plan.last_report

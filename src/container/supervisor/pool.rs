@@ -15,18 +15,15 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::scaling::{Load, Scaler};
 use crate::{
-    Error, ErrorKind, QueueHealth, QueueState, StopReport,
-    consumer::{
-        async_processing_consumer::AsyncProcessingConsumer,
-        context::QueueContext,
-        status::{Phase, Status},
-    },
+    ContainerSettings, Error, ErrorKind, QueueHealth, QueueState, StopReport,
+    consumer::{AsyncProcessingConsumer, Phase, QueueContext, Status},
     listener::AckMode,
+    protocol::Workload,
     telemetry::Event,
     util::{Backoff, after, panic_text},
 };
 
-struct Worker {
+struct WorkerTask {
     status: Arc<Status>,
     retiring: CancellationToken,
     /// Its count of finished deliveries when the pool began to stop.
@@ -36,9 +33,9 @@ struct Worker {
     _task: AbortOnDropHandle<()>,
 }
 
-impl Worker {
-    fn spawn(feed: &Arc<QueueContext>) -> Self {
-        let status = Status::new(feed);
+impl WorkerTask {
+    fn spawn(context: &Arc<QueueContext>) -> Self {
+        let status = Status::new(context);
         let retiring = status.cancelled.child_token();
         let task = tokio::spawn(Self::work(Arc::clone(&status), retiring.clone()));
         Self {
@@ -55,19 +52,18 @@ impl Worker {
     async fn work(status: Arc<Status>, retiring: CancellationToken) {
         let mut backoff = Backoff::default();
         while let Err(panic) = AssertUnwindSafe(
-            AsyncProcessingConsumer::new(Arc::clone(&status), retiring.clone()).run(),
+            AsyncProcessingConsumer::new(Arc::clone(&status), retiring.clone()).main_loop(),
         )
         .catch_unwind()
         .await
         {
             let text = format!("a worker panicked: {}", panic_text(&*panic));
-            status.show_held(0, None);
-            status.show_calls(0, 0);
+            status.show(Workload::default());
             status.enter(Phase::Failed(Error::new(ErrorKind::Unknown, text)));
             retiring.run_until_cancelled(backoff.pause()).await;
         }
         status.gone.store(true, Release);
-        status.feed.core.changed.notify_waiters();
+        status.context.container.changed.notify_waiters();
     }
 
     fn is_gone(&self) -> bool {
@@ -77,7 +73,7 @@ impl Worker {
     fn report(&self) -> StopReport {
         let status = &self.status;
         let (held, abandoned) = (status.held.load(Relaxed), status.in_flight.load(Relaxed));
-        let acked_first = status.feed.settings().ack_mode == AckMode::OnReceipt;
+        let acked_first = status.context.container.rules.ack_mode == AckMode::OnReceipt;
         StopReport {
             finished: status.finished.load(Relaxed) - self.finished_before,
             returned: if acked_first { held } else { held.saturating_sub(abandoned) } as u64,
@@ -88,62 +84,75 @@ impl Worker {
 }
 
 /// Dropping it aborts the workers.
-pub(crate) struct Pool {
-    pub(crate) feed: Arc<QueueContext>,
-    workers: Vec<Worker>,
+pub(in crate::container) struct Pool {
+    pub(in crate::container) context: Arc<QueueContext>,
+    settings: Arc<ContainerSettings>,
+    workers: Vec<WorkerTask>,
     scaler: Scaler,
     /// The size that was last announced.
     size: Option<usize>,
     idle_since: Instant,
     next_idle_event: Instant,
+    /// Its workers' finished deliveries, at the latest look.
+    finished: usize,
     /// The parts of the gauges that are ours, since other containers can consume the same queue.
     shown: [f64; 2],
     stop_by: Option<Instant>,
-    pub(crate) report: StopReport,
+    pub(in crate::container) report: StopReport,
 }
 
 impl Pool {
-    pub(crate) fn new(feed: Arc<QueueContext>) -> Self {
+    pub(in crate::container) fn new(
+        context: Arc<QueueContext>,
+        settings: &Arc<ContainerSettings>,
+    ) -> Self {
         let now = Instant::now();
         Self {
             workers: Vec::new(),
             scaler: Scaler::new(now),
             size: None,
             idle_since: now,
-            next_idle_event: after(now, feed.settings().idle_time),
+            next_idle_event: after(now, settings.idle_time),
+            finished: 0,
+            settings: Arc::clone(settings),
             shown: [0.0; 2],
             stop_by: None,
             report: StopReport::default(),
-            feed,
+            context,
         }
     }
 
     /// A second call can only bring the deadline forward.
-    pub(crate) fn stop_by(&mut self, deadline: Instant) {
+    pub(in crate::container) fn stop_by(&mut self, deadline: Instant) {
         if self.stop_by.is_none() {
             self.workers
                 .iter_mut()
                 .for_each(|worker| worker.finished_before = worker.status.finished.load(Relaxed));
-            self.feed.stopping.cancel();
+            self.context.stopping.cancel();
         }
         self.stop_by = Some(self.stop_by.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 
-    pub(crate) fn deadline(&self) -> Option<Instant> {
+    pub(in crate::container) fn deadline(&self) -> Option<Instant> {
         self.stop_by
     }
 
     /// The workers, with those that are retiring.
-    pub(crate) fn len(&self) -> usize {
+    pub(in crate::container) fn len(&self) -> usize {
         self.workers.len()
     }
 
-    pub(crate) fn is_stopped(&self) -> bool {
+    pub(in crate::container) fn is_stopped(&self) -> bool {
         self.stop_by.is_some() && self.workers.is_empty()
     }
 
     /// Starts and retires workers until there are as many as are wanted.
-    pub(crate) fn reconcile(&mut self, range: &RangeInclusive<usize>, paused: bool, now: Instant) {
+    pub(in crate::container) fn reconcile(
+        &mut self,
+        range: &RangeInclusive<usize>,
+        paused: bool,
+        now: Instant,
+    ) {
         let overdue = self.stop_by.is_some_and(|deadline| deadline <= now);
         for worker in self.workers.extract_if(.., |worker| {
             overdue || worker.is_gone() || worker.pause_by.is_some_and(|deadline| deadline <= now)
@@ -154,11 +163,11 @@ impl Pool {
         }
         let size = self.scaler.wanted(range);
         if let Some(from) = self.size.replace(size).filter(|&from| from != size) {
-            self.feed.emit(|queue| Event::Scaled { queue, from, to: size });
+            self.context.emit(|queue| Event::Scaled { queue, from, to: size });
         }
         let wanted = self.wanted(range, paused);
         for worker in self.workers.iter_mut().filter(|_| paused) {
-            worker.pause_by.get_or_insert(after(now, self.feed.settings().stop_timeout));
+            worker.pause_by.get_or_insert(after(now, self.settings.stop_timeout));
             worker.status.cancelled.cancel();
         }
         if self.staying().count() > wanted {
@@ -170,7 +179,7 @@ impl Pool {
         }
         // Retiring workers count, so that a quick pause and resume breaks no limit and no order.
         while self.workers.len() < wanted {
-            self.workers.push(Worker::spawn(&self.feed));
+            self.workers.push(WorkerTask::spawn(&self.context));
         }
     }
 
@@ -178,12 +187,12 @@ impl Pool {
         if paused || self.stop_by.is_some() { 0 } else { self.scaler.wanted(range) }
     }
 
-    fn staying(&self) -> impl Iterator<Item = &Worker> {
+    fn staying(&self) -> impl Iterator<Item = &WorkerTask> {
         self.workers.iter().filter(|worker| !worker.retiring.is_cancelled())
     }
 
     /// `Ok(true)` once every wanted worker is subscribed or standing by, or else a worker's error.
-    pub(crate) fn started(
+    pub(in crate::container) fn started(
         &self,
         range: &RangeInclusive<usize>,
         paused: bool,
@@ -210,47 +219,57 @@ impl Pool {
     }
 
     /// Whether more workers could help, if messages are waiting.
-    pub(crate) fn is_saturated(&self, range: &RangeInclusive<usize>) -> bool {
+    pub(in crate::container) fn is_saturated(&self, range: &RangeInclusive<usize>) -> bool {
         let wanted = self.scaler.wanted(range);
-        let slots = wanted * self.feed.settings().in_flight;
+        let slots = wanted * self.settings.in_flight;
         wanted < *range.end()
             && 4 * self.total(|status| status.busy_slots.load(Relaxed)) >= 3 * slots
     }
 
     /// Takes one look, for scaling, idleness and the gauges.
-    pub(crate) fn observe(&mut self, backlog: bool, range: &RangeInclusive<usize>, now: Instant) {
-        let settings = self.feed.settings();
+    pub(in crate::container) fn observe(
+        &mut self,
+        backlog: bool,
+        range: &RangeInclusive<usize>,
+        now: Instant,
+    ) {
+        let settings = Arc::clone(&self.settings);
+        self.workers.iter().for_each(|worker| worker.status.watch_calls(now));
         let needed =
             self.total(|status| status.busy_slots.load(Relaxed)).div_ceil(settings.in_flight);
         self.scaler.observe(Load { needed, backlog }, range, settings.idle_time, now);
 
-        let activity = self.total(|status| {
-            usize::from(status.active.swap(false, Relaxed)) + status.held.load(Relaxed)
-        });
-        if activity > 0 || self.subscribed() == 0 {
+        let finished = self.total(|status| status.finished.load(Relaxed) as usize);
+        let active = std::mem::replace(&mut self.finished, finished) != finished
+            || self.total(|status| status.held.load(Relaxed)) > 0;
+        if active || self.subscribed() == 0 {
             (self.idle_since, self.next_idle_event) = (now, after(now, settings.idle_time));
         } else if now >= self.next_idle_event {
             self.next_idle_event = after(now, settings.idle_time);
-            self.feed.emit(|queue| Event::Idle { queue, duration: now - self.idle_since });
+            self.context.emit(|queue| Event::Idle { queue, duration: now - self.idle_since });
         }
         self.show([self.subscribed(), self.total(|status| status.in_flight.load(Relaxed))]);
     }
 
     fn show(&mut self, values: [usize; 2]) {
-        let gauges = [&self.feed.meters.workers, &self.feed.meters.in_flight];
+        let gauges = [&self.context.meters.workers, &self.context.meters.in_flight];
         for ((gauge, shown), value) in gauges.into_iter().zip(&mut self.shown).zip(values) {
             gauge.increment(value as f64 - std::mem::replace(shown, value as f64));
         }
     }
 
-    pub(crate) fn health(&self, range: &RangeInclusive<usize>, paused: bool) -> QueueHealth {
+    pub(in crate::container) fn health(
+        &self,
+        range: &RangeInclusive<usize>,
+        paused: bool,
+    ) -> QueueHealth {
         let any =
             |test: fn(&Phase) -> bool| self.staying().any(|worker| test(&worker.status.phase()));
         let state = if self.stop_by.is_some() {
             QueueState::Stopped
         } else if paused {
             QueueState::Paused
-        } else if (self.feed.core.circuit_open()
+        } else if (self.context.container.circuit_open()
             && self.total(|status| status.held.load(Relaxed)) > 0)
             || self.staying().any(|worker| worker.status.is_stalled())
         {
@@ -265,7 +284,7 @@ impl Pool {
             QueueState::Consuming
         };
         QueueHealth {
-            queue: self.feed.queue.name().to_owned(),
+            queue: self.context.queue.name().to_owned(),
             state,
             wanted_workers: self.wanted(range, paused),
             workers: self.subscribed(),
@@ -275,7 +294,7 @@ impl Pool {
                 .iter()
                 .filter_map(|worker| worker.status.oldest_unacked())
                 .max(),
-            last_error: self.feed.trouble(),
+            last_error: self.context.trouble(),
         }
     }
 }

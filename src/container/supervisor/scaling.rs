@@ -6,17 +6,17 @@ use tokio::time::Instant;
 
 /// One look at a pool.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Load {
+pub(super) struct Load {
     /// The workers that it would take to run the calls that are running.
-    pub(crate) needed: usize,
+    pub(super) needed: usize,
     /// The workers are busy, and messages wait in the queue.
-    pub(crate) backlog: bool,
+    pub(super) backlog: bool,
 }
 
 /// Doubles on a backlog, which catches up with a burst in a few looks. Shrinks only after a whole
 /// idle time, and never below the busiest moment of that time.
 #[derive(Debug)]
-pub(crate) struct Scaler {
+pub(super) struct Scaler {
     wanted: usize,
     backlog_before: bool,
     calm_since: Instant,
@@ -24,15 +24,15 @@ pub(crate) struct Scaler {
 }
 
 impl Scaler {
-    pub(crate) fn new(now: Instant) -> Self {
+    pub(super) fn new(now: Instant) -> Self {
         Self { wanted: 0, backlog_before: false, calm_since: now, peak: 0 }
     }
 
-    pub(crate) fn wanted(&self, range: &RangeInclusive<usize>) -> usize {
+    pub(super) fn wanted(&self, range: &RangeInclusive<usize>) -> usize {
         self.wanted.clamp(*range.start(), *range.end())
     }
 
-    pub(crate) fn observe(
+    pub(super) fn observe(
         &mut self,
         load: Load,
         range: &RangeInclusive<usize>,

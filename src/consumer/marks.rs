@@ -1,0 +1,237 @@
+//! Marks on the broker that outlive only a process that dies.
+//!
+//! A mark is an empty message in a small queue of its subject's, which a channel of its own holds
+//! unacked. While it is held it is not counted, so workers that handle identical messages do not
+//! blame each other. If the process dies, the broker makes it ready, and it counts.
+
+use std::{
+    collections::HashMap,
+    future::pending,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::time::timeout;
+
+use super::QueueContext;
+use crate::{
+    Error, ErrorKind,
+    amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox},
+    error::ensure,
+    message::{DeliveryMode, Destination, Message},
+    protocol::{Event, MarkRequest, Subject},
+    retry::queues::crash_queue,
+    topology::{Guess, Queue},
+    util::Backoff,
+};
+
+/// A call goes without its mark rather than wait longer than this.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// What a worker that has stopped gives the broker to take its last marks back.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// A worker's marks, and the work on them that is under way.
+pub(super) struct Marks {
+    context: Arc<QueueContext>,
+    /// `None` while it is being placed or counted.
+    held: HashMap<u64, Option<Mark>>,
+    work: FuturesUnordered<BoxFuture<'static, Option<Counted>>>,
+}
+
+struct Counted {
+    id: u64,
+    marks: Option<u32>,
+    mark: Option<Mark>,
+}
+
+/// Dropping it retracts it, unless its channel is gone.
+struct Mark {
+    queue: Queue,
+    channel: Channel,
+    inbox: Inbox,
+    /// Of the delivery, until that is acked.
+    tag: Option<u64>,
+    acked: bool,
+}
+
+impl Marks {
+    pub(super) fn new(context: &Arc<QueueContext>) -> Self {
+        Self { context: Arc::clone(context), held: HashMap::new(), work: FuturesUnordered::new() }
+    }
+
+    pub(super) fn request(&mut self, request: MarkRequest) {
+        let context = Arc::clone(&self.context);
+        match request {
+            MarkRequest::Count { id, subject } => {
+                self.work.push(count(context, id, subject, false, None).map(Some).boxed());
+            }
+            MarkRequest::Place { id, subject } => {
+                let held = self.held.insert(id, None).flatten();
+                self.work.push(count(context, id, subject, true, held).map(Some).boxed());
+            }
+            MarkRequest::Retract { id, forget } => {
+                if let Some(mark) = self.held.remove(&id).flatten() {
+                    self.retract(mark, forget);
+                }
+            }
+        }
+    }
+
+    fn retract(&mut self, mut mark: Mark, forget: bool) {
+        // At once, since the next call may be the one that kills the process.
+        mark.ack();
+        self.work.push(mark.remove(Arc::clone(&self.context), forget).map(|()| None).boxed());
+    }
+
+    pub(super) async fn next(&mut self) -> Event {
+        match self.next_count().await {
+            Some(event) => event,
+            None => pending().await,
+        }
+    }
+
+    /// Gives `None` when no work is left.
+    async fn next_count(&mut self) -> Option<Event> {
+        while !self.work.is_empty() {
+            let Some(Counted { id, marks, mark }) = self.work.next().await? else { continue };
+            match (self.held.get_mut(&id), mark) {
+                (Some(place), mark) => *place = mark,
+                (None, Some(unwanted)) => self.retract(unwanted, false),
+                (None, None) => {}
+            }
+            return Some(Event::Counted { id, marks });
+        }
+        None
+    }
+
+    pub(super) async fn finish(&mut self) {
+        let _ = timeout(FAREWELL, async { while self.next_count().await.is_some() {} }).await;
+    }
+}
+
+/// Counts a subject's marks and, if it is to `place` one, sees to it that one is held.
+async fn count(
+    context: Arc<QueueContext>,
+    id: u64,
+    subject: Subject,
+    place: bool,
+    held: Option<Mark>,
+) -> Counted {
+    let fingerprint = match subject {
+        Subject::Queue => None,
+        Subject::Message(fingerprint) => Some(fingerprint),
+    };
+    let queue = crash_queue(context.queue.name(), fingerprint);
+    let mut mark = held.and_then(Mark::intact);
+    if context.marks_refused.load(Relaxed) {
+        return Counted { id, marks: None, mark };
+    }
+    let attempts = async {
+        loop {
+            match attempt(&context, &queue, place, &mut mark).await {
+                // Another worker has just deleted the queue.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unroutable) =>
+                {
+                    mark = None;
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+                counted => return counted,
+            }
+        }
+    };
+    let counted = timeout(PATIENCE, attempts).await;
+    let counted = counted.unwrap_or_else(|_| Err(Error::unanswered(PATIENCE)));
+    if let Err(error) = &counted
+        && error.kind() != ErrorKind::Connection
+    {
+        let refused = matches!(error.kind(), ErrorKind::AccessRefused | ErrorKind::Refused);
+        context.marks_refused.fetch_or(refused, Relaxed);
+        let name = crash_queue(context.queue.name(), None);
+        context.warn(&format!(
+            "a message that crashes the process cannot be told from its neighbours, for want of \
+             queues whose names start with {:?}: {error}",
+            name.name()
+        ));
+    }
+    Counted { id, marks: counted.ok(), mark }
+}
+
+async fn attempt(
+    context: &QueueContext,
+    queue: &Queue,
+    place: bool,
+    mark: &mut Option<Mark>,
+) -> Result<u32, Error> {
+    if let Some(mark) = mark {
+        return Ok(mark.channel.inspect_queue(queue.name()).await?.0);
+    }
+    let blocked = context.container.broker.0.publishing.blocked();
+    ensure!(blocked.is_none(), Timeout, "the broker blocks publishing");
+    let (channel, inbox) = context.link.channel(8).await?;
+    channel.declare_queue(queue.name(), &Guess::new(queue, None).declaration()).await?;
+    let (marks, _) = channel.inspect_queue(queue.name()).await?;
+    if place {
+        let mark =
+            mark.insert(Mark { queue: queue.clone(), channel, inbox, tag: None, acked: false });
+        mark.place(context).await?;
+    }
+    Ok(marks)
+}
+
+impl Mark {
+    /// Subscribing comes first, so that the new mark is never ready. The one that arrives may be an
+    /// older one, which comes to the same.
+    async fn place(&mut self, context: &QueueContext) -> Result<(), Error> {
+        let (queue, tag) = (self.queue.name(), context.container.consumer.tag.as_str());
+        let options = ConsumeOptions { queue, tag, prefetch: Some(1), ..Default::default() };
+        self.channel.consume(options).await?;
+        let message = Message::default().with_delivery_mode(DeliveryMode::Persistent);
+        context.marks.send(Destination::queue(queue), message).await?;
+        match self.inbox.next().await? {
+            ChannelEvent::Delivered(inbound) => self.tag = Some(inbound.envelope.tag),
+            _ => return Err(Error::new(ErrorKind::NotFound, "the queue was deleted")),
+        }
+        Ok(())
+    }
+
+    /// Itself, if it is still held.
+    fn intact(mut self) -> Option<Self> {
+        (self.tag.is_some() && self.inbox.try_next().is_none() && self.channel.check().is_ok())
+            .then_some(self)
+    }
+
+    fn ack(&mut self) {
+        if let Some(tag) = self.tag.take() {
+            self.channel.write(|frames| frames.ack(tag, false));
+            self.acked = true;
+        }
+    }
+
+    /// Leaves nothing of its own on the broker. If the ack may have been lost with its connection,
+    /// or the mark may have come too late for one, only deleting the queue makes sure of that.
+    async fn remove(self, context: Arc<QueueContext>, forget: bool) {
+        let name = self.queue.name();
+        let others = async || match self.channel.inspect_queue(name).await {
+            Ok((marks, consumers)) => marks > 0 || consumers > 1,
+            Err(_) => false,
+        };
+        if self.acked && !forget && others().await {
+            return;
+        }
+        let mut backoff = Backoff::default();
+        let delete = async |channel: &Channel| channel.delete_queue(name).await;
+        while let Err(error) = context.link.with_channel(delete).await
+            && !matches!(error.kind(), ErrorKind::AccessRefused | ErrorKind::Closed)
+        {
+            backoff.pause().await;
+        }
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        self.ack();
+    }
+}

@@ -1,0 +1,272 @@
+//! The invariants. The audit sees what the listener and the broker see, and of a machine only the
+//! workload that health shows.
+
+use std::time::Duration;
+
+use model::{ChannelId, Version};
+
+use super::{
+    Time,
+    replica::WorkerId,
+    scenario::{BYTE_BUDGET, Behaviour, Fault, LARGE, Listener, Scenario, number},
+    world::{Verdict, World},
+};
+use crate::protocol::Call;
+
+const MOST_CRASHES: u32 = 10;
+/// A stop with no call running takes no longer, beside the time that the broker takes.
+const PROMPT_STOP: Duration = Duration::from_millis(300);
+const LONGEST_HOARDING: Duration = Duration::from_secs(10);
+
+macro_rules! check {
+    ($condition:expr, $($text:tt)+) => {
+        if !$condition {
+            return Err(format!($($text)+));
+        }
+    };
+}
+
+#[derive(Clone, Debug, Default)]
+struct Record {
+    handled: bool,
+    parked: bool,
+    /// It has failed for good, or a copy of it is on its way, so it has given up its place.
+    set_aside: bool,
+    /// Copies that have gone to the back of the queue, whose originals may be acked.
+    renewals: u32,
+    deleted: bool,
+    crashes: u32,
+    /// How often its process was killed from outside while it ran alone.
+    killed_alone: u32,
+}
+
+struct Running {
+    worker: WorkerId,
+    message: usize,
+    /// Its channel is, as far as the broker knows.
+    connected: bool,
+}
+
+pub(super) struct Audit {
+    records: Vec<Record>,
+    running: Vec<Running>,
+    deletions: usize,
+    /// Messages have used half of a limit that can be reached, and a channel has been lost since.
+    /// From there on, keeping them from deletion comes before their order.
+    near_limit: bool,
+    pub(super) progressed: Time,
+}
+
+impl Audit {
+    pub(super) fn new(scenario: &Scenario) -> Self {
+        Self {
+            records: vec![Record::default(); scenario.messages.len()],
+            running: Vec::new(),
+            deletions: 0,
+            near_limit: false,
+            progressed: Time::ZERO,
+        }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.records.iter().all(|record| record.handled || record.parked || record.deleted)
+    }
+
+    pub(super) fn called(
+        &mut self,
+        scenario: &Scenario,
+        worker: WorkerId,
+        call: &Call,
+        connected: bool,
+    ) -> Verdict {
+        let before = self.running.len();
+        for delivery in call.batch.iter().map(|one| &one.delivery) {
+            let message = number(delivery);
+            self.near_limit |= !scenario.unlimited
+                && delivery.delivery_count() >= 10
+                && (scenario.has_fault(Fault::is_abrupt)
+                    || self.records.iter().any(|it| it.crashes > 0));
+            if let Some(key) = scenario.key(message).filter(|_| connected) {
+                let same_key = |other: usize| scenario.key(other) == Some(key);
+                let mut others = self.running[..before].iter();
+                if let Some(other) = others.find(|other| {
+                    same_key(other.message) && (other.connected || other.worker == worker)
+                }) {
+                    return Err(format!("{message} overlaps {}", other.message));
+                }
+                let in_this_call =
+                    |other| self.running[before..].iter().any(|it| it.message == other);
+                let overtaken = (0..message).find(|&earlier| {
+                    let Record { handled, set_aside, deleted, .. } = self.records[earlier];
+                    same_key(earlier) && !(handled || set_aside || deleted || in_this_call(earlier))
+                });
+                // The items of a batch succeed or fail one by one, and an inherited count cannot be
+                // told from one that was earned here.
+                let excused = self.near_limit
+                    || self.records[message].set_aside
+                    || scenario.messages.iter().any(|message| message.inherited)
+                    || self.records.iter().any(|record| record.renewals > 0);
+                if let Some(earlier) = overtaken.filter(|_| !excused) {
+                    return Err(format!("{message} overtook {earlier}"));
+                }
+            }
+            self.running.push(Running { worker, message, connected });
+        }
+        Ok(())
+    }
+
+    pub(super) fn returned(&mut self, worker: WorkerId, call: &Call, now: Time) {
+        for one in &call.batch {
+            let message = number(&one.delivery);
+            let running =
+                self.running.iter().position(|it| (it.worker, it.message) == (worker, message));
+            self.running.remove(running.expect("it was called"));
+            if one.outcome.is_ok() && !std::mem::replace(&mut self.records[message].handled, true) {
+                self.progressed = now;
+            }
+        }
+    }
+
+    pub(super) fn set_aside(&mut self, message: usize) {
+        self.records[message].set_aside = true;
+    }
+
+    pub(super) fn renewed(&mut self, message: usize) {
+        self.records[message].renewals += 1;
+    }
+
+    pub(super) fn parked(
+        &mut self,
+        scenario: &Scenario,
+        message: usize,
+        count: u32,
+        now: Time,
+    ) -> Verdict {
+        let record = &mut self.records[message];
+        (record.parked, self.progressed) = (true, now);
+        let guilty = matches!(scenario.messages[message].behaviour, Behaviour::Hopeless)
+            || record.crashes > 0
+            || record.killed_alone >= 3;
+        let doomed = !scenario.unlimited && count >= 16 && !scenario.messages[message].inherited;
+        check!(guilty || doomed, "{message} was parked, though it never failed");
+        Ok(())
+    }
+
+    pub(super) fn removed(&mut self, message: usize) -> Verdict {
+        let Record { handled, parked, renewals, .. } = self.records[message];
+        check!(
+            handled || parked || renewals > 0,
+            "{message} was acked with nothing to show for it"
+        );
+        Ok(())
+    }
+
+    pub(super) fn crashed(&mut self, scenario: &Scenario, killer: usize, now: Time) -> Verdict {
+        self.records[killer].crashes += 1;
+        self.progressed = now;
+        // A worker that loses its connection gives up the evidence, to be sure of blaming nobody.
+        let cuts =
+            scenario.faults.iter().filter(|(_, it)| matches!(it, Fault::Cut(_) | Fault::Outage));
+        let (crashes, most) =
+            (self.records[killer].crashes, MOST_CRASHES * (1 + cuts.count() as u32));
+        check!(crashes <= most, "{killer} has caused {crashes} crashes");
+        Ok(())
+    }
+
+    pub(super) fn died(&mut self, replica: usize) {
+        let running: Vec<_> =
+            self.running.extract_if(.., |it| it.worker.replica == replica).collect();
+        if let [alone] = &running[..] {
+            self.records[alone.message].killed_alone += 1;
+        }
+    }
+
+    pub(super) fn cut_off(&mut self, replica: usize) {
+        let running = self.running.iter_mut().filter(|it| it.worker.replica == replica);
+        running.for_each(|running| running.connected = false);
+    }
+}
+
+impl Fault {
+    fn is_abrupt(self) -> bool {
+        !matches!(self, Self::Deploy(_) | Self::Pause(_))
+    }
+}
+
+impl World {
+    /// `active` was the single active consumer before this step, and `dropped` says whether the
+    /// step was the end of a dead connection.
+    pub(super) fn check_queue(
+        &mut self,
+        active: Option<(ChannelId, u32)>,
+        dropped: bool,
+    ) -> Verdict {
+        let (scenario, queue) = (&self.scenario, &self.broker.queue);
+        for &message in &queue.deleted()[self.audit.deletions..] {
+            let record = &mut self.audit.records[message as usize];
+            record.deleted = true;
+            // On someone else's queue, no client can help what dead connections do to a count.
+            let helpless = !scenario.unlimited && dropped && scenario.has_fault(Fault::is_abrupt);
+            check!(record.handled || record.parked || helpless, "{message} was deleted");
+        }
+        self.audit.deletions = queue.deleted().len();
+
+        if let Some((channel, _)) = active.filter(|_| queue.active() != active) {
+            let closed = self.broker.channels.iter().any(|it| it.id == channel && it.closed);
+            let fragile = scenario.queue.version == Version::V4_3 && !scenario.unlimited;
+            check!(closed || fragile, "the single active consumer moved without cause");
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_worker(&mut self, id: WorkerId) -> Verdict {
+        let (now, replica) = (self.now, &mut self.replicas[id.replica]);
+        let used = replica.budget.used();
+        check!(used <= BYTE_BUDGET + LARGE, "{used} bytes are in memory");
+        let Some(driver) = replica.workers.iter_mut().find(|driver| driver.id == id) else {
+            return Ok(());
+        };
+        let workload = driver.machine.workload();
+        let connected = driver.channel.is_some_and(|channel| !self.broker.channels[channel].silent);
+        let since =
+            |state: &mut Option<Time>, holds: bool| *state = holds.then(|| state.unwrap_or(now));
+        let working = connected && driver.stopping.is_none();
+        since(&mut driver.hoarding, working && workload.held > workload.in_flight + 1);
+        since(&mut driver.idle, working && workload.held + workload.in_flight == 0);
+
+        let calling = self.audit.running.iter().any(|running| running.worker == id);
+        if let Some(since) = &mut driver.stopping {
+            let limit = PROMPT_STOP + self.scenario.latency * 60;
+            let waits = !calling && connected && !self.scenario.finish_buffered;
+            check!(
+                !waits || now - *since <= limit || self.audit.progressed > *since,
+                "a stop lingers"
+            );
+            *since = if waits && now > self.audit.progressed { *since } else { now };
+        }
+        Ok(())
+    }
+
+    /// No worker keeps deliveries waiting while another has nothing to do.
+    pub(super) fn check_sharing(&self) -> Verdict {
+        let Scenario { queue, unlimited, listener, prefetch, .. } = &self.scenario;
+        if queue.single_active
+            || !unlimited
+            || prefetch.is_some()
+            || matches!(listener, Listener::Keyed(_))
+        {
+            return Ok(());
+        }
+        let live =
+            |channel: Option<usize>| channel.is_some_and(|it| !self.broker.channels[it].silent);
+        let drivers = self.replicas.iter().flat_map(|replica| &replica.workers);
+        let mut drivers = drivers.filter(|driver| live(driver.channel));
+        let long =
+            |since: Option<Time>| since.is_some_and(|since| self.now - since > LONGEST_HOARDING);
+        let hoarder = drivers.clone().find(|driver| long(driver.hoarding));
+        if let (Some(hoarder), true) = (hoarder, drivers.any(|driver| long(driver.idle))) {
+            return Err(format!("{:?} hoards", hoarder.id));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! The listener calls that are running, and whether one has run for too long.
+
+use std::{collections::VecDeque, time::Duration};
+
+use tokio::time::Instant;
+
+/// A call is overdue when it has run this long, and this many times as long as is usual.
+const OVERDUE: Duration = Duration::from_secs(30);
+const TIMES_USUAL: u32 = 10;
+
+/// The call that has run the longest.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LongCall {
+    pub(crate) overdue_at: Instant,
+    /// No call has ended yet, so this one may be as long as the listener's calls always are.
+    pub(crate) first: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Slots {
+    limit: usize,
+    busy: usize,
+    /// Each call's id and start, oldest first.
+    running: VecDeque<(u64, Instant)>,
+    deliveries: usize,
+    usual: Option<Duration>,
+}
+
+impl Slots {
+    pub(super) fn new(limit: usize) -> Self {
+        Self { limit, busy: 0, running: VecDeque::new(), deliveries: 0, usual: None }
+    }
+
+    pub(super) fn free(&self) -> usize {
+        self.limit - self.busy
+    }
+
+    pub(super) fn busy(&self) -> usize {
+        self.busy
+    }
+
+    /// The deliveries in calls.
+    pub(super) fn deliveries(&self) -> usize {
+        self.deliveries
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub(super) fn start(&mut self, id: u64, deliveries: usize, now: Instant) {
+        self.busy += 1;
+        self.deliveries += deliveries;
+        self.running.push_back((id, now));
+    }
+
+    /// With manual acks, that can be before the call ends.
+    pub(super) fn release(&mut self) {
+        self.busy -= 1;
+    }
+
+    pub(super) fn end(&mut self, id: u64, deliveries: usize, took: Duration) {
+        let index = self.running.iter().position(|(running, _)| *running == id);
+        index.and_then(|index| self.running.remove(index));
+        self.deliveries -= deliveries;
+        // A long call raises it at once, and it takes many short ones to bring it down.
+        self.usual = Some(match self.usual {
+            Some(usual) if took < usual => usual - (usual - took) / 64,
+            Some(usual) => usual + (took - usual) / 4,
+            None => took,
+        });
+    }
+
+    /// How long a call may run before it is overdue.
+    pub(super) fn patience(&self) -> Duration {
+        self.usual.unwrap_or_default().saturating_mul(TIMES_USUAL).max(OVERDUE)
+    }
+
+    pub(super) fn longest(&self) -> Option<LongCall> {
+        let (_, start) = self.running.front()?;
+        Some(LongCall { overdue_at: *start + self.patience(), first: self.usual.is_none() })
+    }
+
+    /// From when on every running call counts as hung, if that can be told.
+    pub(super) fn all_overdue_at(&self) -> Option<Instant> {
+        self.usual.and(self.running.back()).map(|(_, start)| *start + self.patience())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn overdue_after(history: &[u64]) -> (u64, bool) {
+        let (mut slots, now) = (Slots::new(1), Instant::now());
+        for &seconds in history {
+            slots.start(0, 1, now);
+            slots.release();
+            slots.end(0, 1, Duration::from_secs(seconds));
+        }
+        slots.start(1, 1, now);
+        let LongCall { overdue_at, first } = slots.longest().unwrap();
+        ((overdue_at - now).as_secs(), first)
+    }
+
+    #[test]
+    fn a_call_is_overdue_by_the_measure_of_those_before_it() {
+        assert_eq!(overdue_after(&[]), (30, true));
+        assert_eq!(overdue_after(&[0; 100]), (30, false));
+        assert_eq!(overdue_after(&[600, 600]), (6000, false));
+        assert!(overdue_after(&[[0; 9].as_slice(), &[120]].concat().repeat(5)).0 > 120);
+        assert_eq!(overdue_after(&[[120].as_slice(), &[0; 500]].concat()), (30, false));
+    }
+}

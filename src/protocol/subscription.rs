@@ -1,0 +1,77 @@
+//! A channel's consumer, and the request that the broker has yet to answer.
+//!
+//! `basic.qos` affects only new consumers, so a new prefetch means a new consumer. The new one
+//! comes first, or an auto-delete queue would go with its messages.
+
+use super::Request;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Consumer {
+    pub(super) number: u32,
+    pub(super) prefetch: u16,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Subscription {
+    /// From the moment that it is asked for until the moment that its cancel is.
+    consumer: Option<Consumer>,
+    /// To be cancelled when its successor is confirmed.
+    replaced: Option<Consumer>,
+    consumers_made: u32,
+    pending: Option<Request>,
+    /// A quorum queue takes back what is in transit at a cancel, ahead of what we hold. So a
+    /// consumer that is at its limit gets no acks, and no more deliveries, until it is gone.
+    withholding: bool,
+}
+
+impl Subscription {
+    pub(super) fn consumer(&self) -> Option<Consumer> {
+        self.consumer
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    pub(super) fn is_withholding(&self) -> bool {
+        self.withholding
+    }
+
+    /// Holds acks back until the consumer that is there now has been cancelled.
+    pub(super) fn withhold(&mut self) {
+        self.withholding = true;
+    }
+
+    /// Asks for a consumer, which replaces the present one.
+    pub(super) fn consume(&mut self, prefetch: u16) -> Request {
+        self.replaced = self.consumer;
+        self.consume_beside(prefetch)
+    }
+
+    /// Asks for a consumer, and leaves the present one to the close.
+    pub(super) fn consume_beside(&mut self, prefetch: u16) -> Request {
+        self.consumers_made += 1;
+        let number = self.consumers_made;
+        self.consumer = Some(Consumer { number, prefetch });
+        self.ask(Request::Consume { consumer: number, prefetch })
+    }
+
+    pub(super) fn cancel(&mut self) -> Option<Request> {
+        let Consumer { number, .. } = self.consumer.take()?;
+        Some(self.ask(Request::Cancel { consumer: number }))
+    }
+
+    pub(super) fn ask(&mut self, request: Request) -> Request {
+        debug_assert_eq!(self.pending, None);
+        *self.pending.insert(request)
+    }
+
+    /// Gives the request that has been answered, and the one that must follow it.
+    pub(super) fn answered(&mut self) -> (Option<Request>, Option<Request>) {
+        let answered = self.pending.take();
+        self.withholding &= !matches!(answered, Some(Request::Cancel { .. }));
+        let next =
+            self.replaced.take().map(|old| self.ask(Request::Cancel { consumer: old.number }));
+        (answered, next)
+    }
+}

@@ -1,0 +1,141 @@
+//! Picks what to call next.
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::{POLL, Worker};
+use crate::{
+    listener::AckMode,
+    protocol::{
+        Action, Call, Settlement, Unsettled,
+        suspects::{TIMEOUTS, Watch},
+    },
+    util::after,
+};
+
+impl Worker {
+    /// Fills the free slots. Returns whether one is left for want of a delivery.
+    pub(super) fn start_calls(&mut self, now: Instant) -> bool {
+        self.advance_trials(now);
+        while self.free_slots() > 0 {
+            let retry = self.schedule.next_retry().is_some_and(|due| self.out.is_due(due, now))
+                && self.stop.as_ref().is_none_or(|stop| stop.finishes_buffer());
+            let size = if retry {
+                1
+            } else if self.schedule.is_blocked() {
+                return false;
+            } else {
+                self.fill(now);
+                match self.ready_batch(now) {
+                    Some(size) => size,
+                    None => return !self.session.as_ref().is_some_and(|open| open.has_waiting()),
+                }
+            };
+            let Some(marked) = self.needs_marks(retry, size) else { return false };
+            if marked && !self.has_room_for_trial() || !self.admits(now) {
+                return false;
+            }
+            let mut batch: SmallVec<[Unsettled; 1]> = if retry {
+                self.schedule.take_retry().into_iter().collect()
+            } else {
+                self.schedule.take_ready(if marked { 1 } else { size }).collect()
+            };
+            let id = self.next_id();
+            if marked {
+                self.begin_trial(id, batch.remove(0));
+            } else {
+                self.start_call(Call { id, batch }, now);
+            }
+        }
+        false
+    }
+
+    fn admits(&mut self, now: Instant) -> bool {
+        let admitted = self.join(now) && self.admission.breaker_admits(now);
+        if !admitted {
+            self.out.wake(now + POLL);
+        }
+        admitted
+    }
+
+    /// Unpacks deliveries from the buffer until there are enough for a call.
+    fn fill(&mut self, now: Instant) {
+        while self.schedule.ready().len() < self.rules.call_size()
+            && let Some(session) = &mut self.session
+            && let Some(next) = session.take(false, &self.admission, &mut self.out, now)
+        {
+            let receipt = next.receipt;
+            let parts = next.unpack(&self.rules, &self.admission);
+            if let (Some(receipt), 2..) = (receipt, parts.len()) {
+                session.acks.split(receipt.tag, parts.len());
+            }
+            for mut part in parts {
+                if part.delivery.redelivered() && self.timeouts.convicts(|| part.fingerprint()) {
+                    let text = "its call outlasted the broker's consumer timeout";
+                    self.set_aside(part, format!("{text} {TIMEOUTS} times"), now);
+                } else if let Err(fault) = part.take_outcome() {
+                    self.fail(part, *fault, now);
+                } else {
+                    self.schedule.push(part);
+                }
+            }
+        }
+    }
+
+    /// How many of the ready deliveries make the next call, unless it should wait for more.
+    fn ready_batch(&mut self, now: Instant) -> Option<usize> {
+        let (session, ready) = (self.session.as_ref()?, self.schedule.ready());
+        let (first, Some((size, wait))) = (ready.front()?, self.rules.batch) else {
+            return Some(1);
+        };
+        // A batch that cannot fill up does not wait: not for the budget, nor for a prefetch of 1.
+        let consumer = session.subscription.consumer();
+        let can_grow = session.is_loading()
+            || (self.stop.is_none()
+                && !session.has_waiting()
+                && consumer.is_some_and(|consumer| {
+                    usize::from(consumer.prefetch) >= size || session.will_widen()
+                }));
+        (ready.len() >= size || !can_grow || self.out.is_due(after(first.arrived, wait), now))
+            .then_some(size)
+    }
+
+    /// Whether the next call has a suspect that needs a mark, once that is known.
+    fn needs_marks(&self, retry: bool, size: usize) -> Option<bool> {
+        let watch = &self.session.as_ref()?.watch;
+        let needs_mark = |next: &Unsettled| match next.receipt {
+            Some(receipt) if Watch::is_suspect(next.delivery.redelivered(), next.returns) => {
+                watch.needs_mark(receipt.tag, next.returns)
+            }
+            _ => Some(false),
+        };
+        if !self.leaves_marks() {
+            Some(false)
+        } else if retry {
+            needs_mark(self.schedule.peek_retry()?)
+        } else {
+            let mut next = self.schedule.ready().iter().take(size);
+            next.try_fold(false, |any, one| Some(any | needs_mark(one)?))
+        }
+    }
+
+    pub(super) fn start_call(&mut self, mut call: Call, now: Instant) {
+        let on_receipt = self.rules.ack_mode == AckMode::OnReceipt;
+        if on_receipt {
+            for unsettled in &mut call.batch {
+                self.finish(unsettled.receipt.take(), Settlement::Ack);
+            }
+        }
+        // A returned message may have killed a process before, so let what has finished be safe.
+        if let Some(session) = &mut self.session
+            && (on_receipt
+                || (call.batch[0].delivery.redelivered()
+                    && (call.batch[0].returns > 0 || session.watch.crashes() > 0)
+                    && !session.subscription.is_withholding()))
+        {
+            session.flush(&mut self.out, now);
+        }
+        self.slots.start(call.id, call.batch.len(), now);
+        self.out.push(Action::Call(call));
+    }
+}

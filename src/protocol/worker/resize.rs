@@ -1,0 +1,196 @@
+//! Keeps the prefetch at what the listener needs, and gives back what others could do sooner.
+//!
+//! A worker that keeps no order changes its consumer whenever it likes. One that does changes it
+//! only at its limit, when nothing can be in transit, and gives nothing back unless a census has
+//! just found a competing consumer, beside which there is no order to keep.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Worker, session::Session};
+use crate::protocol::{
+    Census, Request, Settlement, delivery_limit::Risk, prefetch::is_excess, returned::Returned,
+};
+
+/// A buffer is hoarded once its head has waited this long, which is more than the default retries
+/// take. In a pool a third of it is enough, since somebody is there to take the work.
+const HOARDED: Duration = Duration::from_secs(3);
+/// How long a census is believed.
+const CENSUS_LIFE: Duration = Duration::from_secs(1);
+/// A listener that may be slow gathers this many returned messages one by one.
+const GATHERED_SINGLY: usize = 4;
+
+impl Worker {
+    /// `hungry` says that a slot is free for want of a delivery.
+    pub(super) fn resize(&mut self, hungry: bool, now: Instant) {
+        let Some(session) = self.session.as_mut().filter(|open| !open.subscription.is_busy())
+        else {
+            return;
+        };
+        session.patient = false;
+        if let Returned::Gathering { until, .. } = session.returned
+            && self.out.is_due(until, now)
+        {
+            session.set_returned(Returned::Uncounted);
+        }
+        if let Some(prefetch) = session.first_prefetch.take() {
+            self.out.request(session.subscription.consume(prefetch));
+        } else if session.returned == Returned::Uncounted {
+            self.out.request(session.subscription.ask(Request::Census));
+        } else if session.subscription.consumer().is_none() && hungry {
+            let narrow = session.risk != Some(Risk::Low);
+            let prefetch = if narrow { 1 } else { self.target() };
+            self.replace_consumer(prefetch, false);
+        } else if session.returned == Returned::Taken {
+            let hoarding = self.hoarding(now);
+            if !hoarding.is_some_and(|stuck| self.give_back(stuck, now)) {
+                self.follow_listener(hoarding.is_some());
+            }
+        }
+    }
+
+    fn target(&self) -> u16 {
+        if self.admission.circuit_open() { 1 } else { self.prefetch.target() }
+    }
+
+    fn replace_consumer(&mut self, prefetch: u16, withhold: bool) {
+        let Some(session) = &mut self.session else { return };
+        if withhold {
+            session.subscription.withhold();
+        }
+        session.spilling = false;
+        self.out.request(session.subscription.consume(prefetch));
+    }
+
+    /// Changes the prefetch without returning anything.
+    fn follow_listener(&mut self, hoarding: bool) {
+        let Some(session) = &self.session else { return };
+        let Some(current) = session.subscription.consumer().map(|consumer| consumer.prefetch)
+        else {
+            return;
+        };
+        let wanted = match session.risk {
+            _ if session.facts.single_active != Some(false) => None,
+            Some(Risk::Inherited) if self.rules.ack_mode != crate::AckMode::OnReceipt => Some(1),
+            Some(Risk::Low) if self.admission.circuit_open() => None,
+            Some(Risk::Low) => self.prefetch.wider(current).or_else(|| {
+                let target = (hoarding || session.spilling).then(|| self.prefetch.target());
+                target.filter(|&target| is_excess(current.into(), target))
+            }),
+            _ => None,
+        };
+        let Some(wanted) = wanted.filter(|&wanted| wanted != current) else { return };
+        if !(self.rules.is_ordered() || session.fragile) {
+            return self.replace_consumer(wanted, false);
+        }
+        if !session.is_at_limit() {
+            return self.session.iter_mut().for_each(|session| session.patient = true);
+        }
+        // The next channel must be able to gather all that this one returns. If the two consumers
+        // together would hold more, a consumer of 1 stands between them.
+        let prefetch = if wanted <= self.room(session) { wanted } else { 1 };
+        if prefetch != current {
+            self.replace_consumer(prefetch, true);
+        }
+    }
+
+    /// How many more deliveries an ordered worker may take.
+    pub(super) fn room(&self, session: &Session) -> u16 {
+        let capacity = usize::from(self.prefetch.most()) + 1;
+        u16::try_from(capacity.saturating_sub(session.acks.unsettled())).unwrap_or(u16::MAX)
+    }
+
+    /// If the buffer holds more than it should: whether nothing at all is leaving it.
+    fn hoarding(&mut self, now: Instant) -> Option<bool> {
+        let session = self.session.as_ref()?;
+        let arrived = session.buffer.oldest()?.arrived;
+        let limit = if self.rules.is_pooled() { HOARDED / 3 } else { HOARDED };
+        if !self.out.is_due(arrived + limit, now) {
+            return None;
+        }
+        // Whoever sets a prefetch wants a buffer, as long as the calls are no slower than usual.
+        let patience = if self.prefetch.is_constant() { self.slots.patience() } else { limit };
+        let stuck = self.out.is_due(session.last_taken.max(arrived) + patience, now);
+        let prefetch = session.subscription.consumer().map_or(0, |consumer| consumer.prefetch);
+        let held = session.acks.unfinished().max(prefetch.into());
+        (stuck || is_excess(held, self.target()) || prefetch == 0).then_some(stuck)
+    }
+
+    /// Takes the next step towards giving the buffer back, and returns whether it has.
+    fn give_back(&mut self, stuck: bool, now: Instant) -> bool {
+        let (target, ordered) = (if stuck { 1 } else { self.target() }, self.rules.is_ordered());
+        let Some(session) = &mut self.session else { return false };
+        if self.rules.key.is_some() || session.fragile || session.facts.single_active == Some(true)
+        {
+            return false;
+        }
+        if ordered || session.facts.single_active.is_none() {
+            match session.census.filter(|(at, _)| !self.out.is_due(*at + CENSUS_LIFE, now)) {
+                Some((_, true)) => {}
+                Some((_, false)) => return false,
+                None if session.subscription.consumer().is_none() && !ordered => {}
+                None => {
+                    self.out.request(session.subscription.ask(Request::Census));
+                    return true;
+                }
+            }
+        }
+        match session.subscription.consumer() {
+            // A new consumer would only be given more to wait behind the same calls.
+            Some(_) if stuck && !session.facts.needs_consumer => {
+                self.out.request(session.subscription.cancel());
+            }
+            Some(current) if current.prefetch > target => self.replace_consumer(target, false),
+            _ => return session.hand_back() > 0,
+        }
+        true
+    }
+
+    pub(super) fn take_census(&mut self, census: Option<Census>, now: Instant) {
+        let Some(session) = &self.session else { return };
+        // A channel that was lost while it took them singly has turned them, whatever the risk.
+        let bearable = if session.number > 1 { Risk::High } else { Risk::Low };
+        let singly = self.prefetch.least() == 1 && session.acks.unsettled() < GATHERED_SINGLY;
+        let gathering = (session.risk <= Some(bearable) && !session.fragile)
+            .then(|| if singly { 1 } else { self.room(session) });
+        let wide = session.subscription.consumer().is_some_and(|consumer| consumer.prefetch > 1);
+        let Some(session) = &mut self.session else { return };
+
+        session.facts.single_active =
+            (session.facts.single_active).or(census.and_then(|census| census.single_active));
+        let own = u32::from(session.subscription.consumer().is_some());
+        let rivals = census.is_some_and(|census| census.consumers > own);
+        let free = rivals || !self.rules.is_ordered();
+        session.census = Some((now, free && session.facts.single_active == Some(false)));
+
+        if session.returned == Returned::Uncounted && self.stop.is_none() {
+            let next =
+                if wide { Returned::Taken } else { Returned::counted(census, gathering, now) };
+            session.set_returned(next);
+            if let (Returned::Gathering { .. }, Some(prefetch)) = (next, gathering) {
+                self.replace_consumer(prefetch, true);
+            }
+        }
+    }
+}
+
+impl Session {
+    /// Returns the buffered deliveries of consumers that are gone, unless that could take them to
+    /// the delivery limit, and gives their number.
+    pub(super) fn hand_back(&mut self) -> usize {
+        let current = self.subscription.consumer().map(|consumer| consumer.number);
+        let spare = self.buffer.extract(|held| {
+            held.risk == Risk::Low && Some(held.delivery.envelope().consumer) != current
+        });
+        for receipt in spare.iter().filter_map(|held| held.receipt) {
+            self.acks.finish(receipt.tag, Settlement::HandBack);
+        }
+        spare.len()
+    }
+
+    /// Whether a prefetch of 1 is only the first step.
+    pub(super) fn will_widen(&self) -> bool {
+        self.risk == Some(Risk::Low) && self.returned == Returned::Taken
+    }
+}
