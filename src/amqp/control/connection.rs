@@ -13,7 +13,7 @@ use lapin::{
 use tokio::{sync::mpsc, time::timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::runtime::Kit;
+use super::runtime::{Kit, Pipe};
 use crate::{
     Error, ErrorKind,
     amqp::{
@@ -66,21 +66,24 @@ impl Connection {
         tuning: Tuning,
         on_blocked: OnBlocked,
     ) -> Result<Self, Error> {
-        let (reader, writer) = dial(endpoint, tls).await?;
-        let (socket, pipe) = Socket::spawn(reader, writer, on_blocked);
+        let (reader, writer, thread) = dial(endpoint, tls).await?;
+        let (socket, pipe) = Socket::spawn(reader, writer, &thread, on_blocked);
         let _release = socket.released.clone().drop_guard();
 
         let properties = ConnectionProperties::default()
             .with_connection_name(login.connection_name.into())
             .with_client_property("product".into(), env!("CARGO_PKG_NAME").into())
             .with_client_property("version".into(), env!("CARGO_PKG_VERSION").into());
-        let kit = Kit::current();
-        let (runtime, thread_finished) = (kit.runtime(), kit.finished.clone());
+        let (runtime, thread_finished) =
+            (Kit::runtime(thread.runtime.clone()), thread.finished.clone());
         let pipe = Mutex::new(Some(pipe));
         let hand_over_pipe = async move |_, _| {
+            // lapin's own thread keeps this closure to its end, which it reaches only if its tasks
+            // still run.
+            let _outlives_lapin = &thread;
             let pipe =
                 lock(&pipe).take().ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected))?;
-            Ok(AsyncTcpStream::Plain(kit.pipe(pipe)))
+            Ok(AsyncTcpStream::Plain(Pipe::new(pipe)))
         };
         let handshake =
             lapin::Connection::connector(uri(&login, tuning), runtime, hand_over_pipe, properties);

@@ -1,4 +1,5 @@
-//! The runtime that lapin is given: tokio, with a pipe in place of a socket.
+//! The runtime that lapin is given: that of the connection's thread, with a pipe in place of a
+//! socket.
 //!
 //! lapin logs an error for each closed channel and each failed attempt, expected or not. We report
 //! the same faults once and with their queue, so its thread and tasks run with logging off.
@@ -16,12 +17,9 @@ use async_rs::{
     traits::{Executor, Reactor, RuntimeKit},
     util::Task,
 };
-use futures::{AsyncRead, AsyncWrite, FutureExt, Stream, future::BoxFuture};
-use tokio::io::DuplexStream;
-use tokio_util::{
-    compat::{Compat, TokioAsyncReadCompatExt},
-    sync::{CancellationToken, DropGuard},
-};
+use futures::{AsyncRead, AsyncWrite, Stream};
+use tokio::{io::DuplexStream, runtime::Handle};
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 use tracing::{
     Dispatch,
     dispatcher::{self, DefaultGuard},
@@ -32,7 +30,13 @@ use tracing::{
 pub(super) struct Pipe {
     stream: Compat<DuplexStream>,
     _quiet: DefaultGuard,
-    _finished: DropGuard,
+}
+
+impl Pipe {
+    /// To be called on lapin's I/O thread, which it silences.
+    pub(super) fn new(stream: DuplexStream) -> Self {
+        Self { stream: stream.compat(), _quiet: dispatcher::set_default(&Dispatch::none()) }
+    }
 }
 
 impl AsyncRead for Pipe {
@@ -66,23 +70,11 @@ impl AsyncWrite for Pipe {
 #[derive(Clone, Debug)]
 pub(super) struct Kit {
     tokio: Tokio,
-    /// Cancelled when lapin's I/O thread has let go of the pipe.
-    pub(super) finished: CancellationToken,
 }
 
 impl Kit {
-    pub(super) fn current() -> Self {
-        Self { tokio: Tokio::current(), finished: CancellationToken::new() }
-    }
-
-    pub(super) fn runtime(&self) -> Runtime<Self> {
-        Runtime::new(self.clone())
-    }
-
-    /// To be called on lapin's I/O thread.
-    pub(super) fn pipe(&self, stream: DuplexStream) -> Pipe {
-        let _quiet = dispatcher::set_default(&Dispatch::none());
-        Pipe { stream: stream.compat(), _quiet, _finished: self.finished.clone().drop_guard() }
+    pub(super) fn runtime(handle: Handle) -> Runtime<Self> {
+        Runtime::new(Self { tokio: Tokio::default().with_handle(handle) })
     }
 }
 
@@ -112,16 +104,10 @@ impl Executor for Kit {
 
 impl Reactor for Kit {
     type TcpStream = Pipe;
-    type Sleep = BoxFuture<'static, ()>;
+    type Sleep = <Tokio as Reactor>::Sleep;
 
-    /// Ends early with the connection, or lapin's heartbeat task would outlive it by seconds.
     fn sleep(&self, duration: Duration) -> Self::Sleep {
-        let finished = self.finished.clone();
-        async move {
-            finished.run_until_cancelled(tokio::time::sleep(duration)).await;
-            tokio::task::yield_now().await;
-        }
-        .boxed()
+        self.tokio.sleep(duration)
     }
 
     fn interval(&self, period: Duration) -> impl Stream<Item = Instant> + Send + 'static {

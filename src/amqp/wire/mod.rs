@@ -7,6 +7,7 @@ mod fault;
 pub(super) mod frames;
 pub(super) mod guard;
 pub(super) mod inbox;
+pub(super) mod io_thread;
 pub(super) mod socket;
 pub(super) mod spill;
 pub(super) mod tls;

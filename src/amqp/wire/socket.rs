@@ -22,6 +22,7 @@ use super::{
     fault,
     frames::{HEARTBEAT_FRAME, frame_length},
     guard::{ChannelEvent, Guard, Sink},
+    io_thread::IoThread,
     write_buffer::{WriteBuffer, Writer},
 };
 use crate::{Error, ErrorKind, util::lock};
@@ -86,6 +87,7 @@ impl Socket {
     pub(in crate::amqp) fn spawn(
         reader: Reader,
         writer: Writer,
+        thread: &IoThread,
         on_blocked: OnBlocked,
     ) -> (Arc<Self>, DuplexStream) {
         let socket = Arc::new(Self {
@@ -100,7 +102,8 @@ impl Socket {
             heard: AtomicBool::new(true),
         });
         let (ours, lapins) = tokio::io::duplex(READ_SIZE);
-        tokio::spawn(Running(Arc::clone(&socket)).run(reader, ours));
+        let running = Running { socket: Arc::clone(&socket), _thread: thread.clone() };
+        thread.runtime.spawn(running.run(reader, ours));
         (socket, lapins)
     }
 
@@ -214,12 +217,15 @@ impl ToLapin {
     }
 }
 
-/// Kills the socket when the task ends, even if the runtime drops it.
-struct Running(Arc<Socket>);
+/// Kills the socket when the task ends, even by a panic.
+struct Running {
+    socket: Arc<Socket>,
+    _thread: IoThread,
+}
 
 impl Running {
     async fn run(self, reader: Reader, pipe: DuplexStream) {
-        let socket = &self.0;
+        let socket = &self.socket;
         let (from_lapin, to_lapin) = tokio::io::split(pipe);
         let to_lapin = ToLapin(to_lapin.into());
         let released = async {
@@ -241,7 +247,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.kill(Error::new(ErrorKind::Connection, "the connection was dropped"));
+        self.socket.kill(Error::new(ErrorKind::Connection, "the connection was dropped"));
     }
 }
 

@@ -1,5 +1,6 @@
-//! URLs, failover, TLS and credentials.
+//! URLs, failover, TLS, credentials, and what a connection withstands.
 
+mod blocked_threads;
 mod credentials;
 mod failover;
 #[cfg(any(feature = "aws-lc-rs", feature = "ring"))]
