@@ -53,6 +53,11 @@ impl Broker {
 /// Messages that Spring AMQP's `RepublishMessageRecoverer` parked count too, as do those that the
 /// broker dead-lettered.
 ///
+/// From RabbitMQ 4.3, a message that was dead-lettered at a delivery limit keeps its count, and
+/// one more return can delete it. So there a quorum queue whose limit can be reached is read one
+/// message at a time, and a scan that is killed can lose that one. The parking queues that this
+/// library declares have no such limit.
+///
 /// # Errors
 /// An operation fails if neither the queue nor its parking queue exists, if the user may not read
 /// the parking queue and write to the default exchange, or if the broker does not answer within the
@@ -138,7 +143,8 @@ impl Parked {
     /// properties and a fresh attempt count.
     ///
     /// A message leaves the parking queue only after the broker has confirmed its copy. So a replay
-    /// that is killed loses nothing, but the next one may send up to a page of messages again.
+    /// that is killed loses nothing, [except](Parked) one message that is past a delivery limit,
+    /// but the next one may send up to a page of messages again.
     pub async fn replay(&self) -> Result<Progress, Error> {
         Scan::run(self.clone(), Job::Replay).await
     }

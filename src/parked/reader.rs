@@ -8,6 +8,8 @@ use crate::{
     Broker, Error,
     amqp::{Channel, ChannelEvent, ConsumeOptions, Inbound, Inbox},
     error::ensure,
+    retry::queues::parking_queue,
+    topology::UNREACHABLE_LIMIT,
     util::after,
 };
 
@@ -32,6 +34,7 @@ pub(super) struct Reader<'a> {
     inbox: Inbox,
     consumer: u32,
     next_size: u16,
+    largest_size: u16,
     largest_body: usize,
     /// The latest delivery tag. Tags count from 1, so it is also the number of deliveries.
     delivered: u64,
@@ -43,6 +46,7 @@ pub(super) struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub(super) async fn open(broker: &'a Broker, queue: &'a str) -> Result<Self, Error> {
         let (channel, inbox) = broker.0.admin.channel(2 * usize::from(PAGE_MESSAGES) + 8).await?;
+        let singly = return_may_delete(broker, &channel, queue).await?;
         Ok(Self {
             broker,
             queue,
@@ -51,6 +55,7 @@ impl<'a> Reader<'a> {
             // A quorum queue returns messages in the order of their consumers' tags, as text.
             consumer: 1_000_000_000,
             next_size: 1,
+            largest_size: if singly { 1 } else { PAGE_MESSAGES },
             largest_body: 1,
             delivered: 0,
             acked: 0,
@@ -92,7 +97,7 @@ impl<'a> Reader<'a> {
         while let Some(event) = self.inbox.try_next() {
             self.take(event, &mut page)?;
         }
-        let by_bytes = (PAGE_BYTES / self.largest_body).clamp(1, PAGE_MESSAGES.into()) as u16;
+        let by_bytes = (PAGE_BYTES / self.largest_body).clamp(1, self.largest_size.into()) as u16;
         self.next_size = by_bytes.min(self.next_size * 8);
         Ok(page)
     }
@@ -142,4 +147,15 @@ impl<'a> Reader<'a> {
     async fn waiting(&self) -> Result<u64, Error> {
         Ok(self.channel.inspect_queue(self.queue).await?.0.into())
     }
+}
+
+/// From RabbitMQ 4.3, a dead-lettered message keeps its count of returns in the next quorum queue,
+/// where it may be past the limit already. Nothing shows that before it is delivered, and if the
+/// reader then dies, the broker deletes it.
+async fn return_may_delete(broker: &Broker, channel: &Channel, queue: &str) -> Result<bool, Error> {
+    if channel.broker_version() < (4, 3) {
+        return Ok(false);
+    }
+    let facts = broker.0.admin.discover(&parking_queue(queue)).await?;
+    Ok(facts.quorum && facts.delivery_limit.is_none_or(|limit| limit < UNREACHABLE_LIMIT))
 }

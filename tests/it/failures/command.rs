@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use harness::{Child, Rabbit, SecureRabbit, eventually, json, lapin::BasicProperties, table};
 use serde_json::Value;
 
-use super::{distinct, fill, numbers, park, until_ready};
+use super::{declare_our_parking_queue, distinct, fill, numbers, park, until_ready};
 
 fn command(url: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rabbit-listener"));
@@ -147,7 +147,7 @@ async fn a_closed_pipe_ends_a_listing_quietly() {
 async fn a_replay_that_is_killed_again_and_again_loses_nothing() {
     let rabbit = Rabbit::shared().await;
     rabbit.declare_classic("orders").await;
-    rabbit.declare_quorum("orders.dlq").await;
+    declare_our_parking_queue(&rabbit).await;
     fill(&rabbit, 1000).await;
     let proxy = rabbit.proxy();
 

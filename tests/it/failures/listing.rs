@@ -4,7 +4,9 @@ use futures::{StreamExt, TryStreamExt};
 use harness::{Fields, PATIENCE, Permissions, Rabbit, json, lapin::BasicProperties, table, within};
 use rabbit_listener::{BrokerSettings, Destination, ErrorKind, Message, RetryPolicy};
 
-use super::{bodies, distinct, failing, fill, listed, numbers, park, until_ready};
+use super::{
+    bodies, declare_our_parking_queue, distinct, failing, fill, listed, numbers, park, until_ready,
+};
 use crate::support::{Seen, connect, ms, setup};
 
 #[tokio::test]
@@ -98,7 +100,9 @@ async fn filters_select_by_id_by_error_and_by_number() {
 #[tokio::test]
 async fn a_purge_deletes_exactly_its_selection() {
     let (rabbit, broker) = setup().await;
-    park(&rabbit, 600).await;
+    rabbit.declare_quorum("orders").await;
+    declare_our_parking_queue(&rabbit).await;
+    fill(&rabbit, 600).await;
 
     assert_eq!(broker.parked("orders").with_error("odd").purge().await.unwrap().matched, 300);
     let even: Vec<_> = numbers(0..600).into_iter().step_by(2).collect();

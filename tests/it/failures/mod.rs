@@ -6,6 +6,7 @@ mod command;
 mod crashes;
 mod delays;
 mod formats;
+mod inherited_counts;
 mod limits;
 mod listing;
 mod replay;
@@ -66,6 +67,13 @@ async fn park(rabbit: &Rabbit, count: usize) {
     rabbit.declare_quorum("orders").await;
     rabbit.declare_quorum("orders.dlq").await;
     fill(rabbit, count).await;
+}
+
+/// Declares `orders.dlq` as a container does. Only such a quorum queue is read in wide pages on
+/// every broker.
+async fn declare_our_parking_queue(rabbit: &Rabbit) {
+    let arguments = json!({ "x-queue-type": "quorum", "x-delivery-limit": 2_147_483_647 });
+    rabbit.declare("orders.dlq", arguments).await;
 }
 
 async fn fill(rabbit: &Rabbit, count: usize) {
