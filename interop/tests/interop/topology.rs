@@ -23,13 +23,13 @@ fn declarations() -> Vec<(String, Declaration)> {
     let queues = [
         Queue::classic("plain"),
         Queue::classic("classic"),
-        Queue::quorum("quorum"),
+        Queue::quorum("quorum").plain(),
         Queue::classic("priorities").priorities(),
         Queue::classic("other-arguments")
             .argument("x-max-priority", 5)
             .argument("x-queue-mode", "lazy"),
         limited(Queue::classic("limited-classic")),
-        limited(Queue::quorum("limited-quorum")).delivery_limit(30),
+        limited(Queue::quorum("limited-quorum").plain()).delivery_limit(30),
     ];
     let exchanges = [
         Exchange::direct("direct"),
@@ -58,6 +58,19 @@ async fn spring_can_declare_what_we_have_declared() {
         peers.broker.declare(declaration).await.unwrap();
         peers.spring("declare", json!(name)).await;
     }
+}
+
+#[tokio::test]
+async fn a_quorum_queue_that_is_not_plain_conflicts_only_if_we_create_it() {
+    let peers = Peers::new().await;
+    peers.spring("declare", json!("quorum")).await;
+    peers.broker.declare(Queue::quorum("quorum")).await.unwrap();
+    peers.spring("declare", json!("quorum")).await;
+
+    peers.broker.delete_queue("quorum").await.unwrap();
+    peers.broker.declare(Queue::quorum("quorum")).await.unwrap();
+    let theirs = peers.try_spring("declare", json!("quorum")).await.unwrap_err();
+    assert!(theirs.contains("inequivalent arg 'x-delivery-limit'"), "{theirs}");
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Declaring, inspecting and deleting.
 
+mod additions;
 mod exchanges;
 mod queues;
 

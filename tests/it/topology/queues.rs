@@ -33,7 +33,7 @@ async fn classic_and_quorum_queues_are_durable_and_have_their_arguments() {
     });
     let quorum_arguments = json!({
         "x-queue-type": "quorum", "x-single-active-consumer": true, "x-delivery-limit": 5,
-        "x-overflow": "reject-publish",
+        "x-overflow": "reject-publish", "x-consumer-disconnected-timeout": 1000,
         "x-dead-letter-exchange": "dead", "x-dead-letter-strategy": "at-least-once",
     });
 
