@@ -35,8 +35,8 @@ async fn a_missing_queue_is_unready_with_its_cause_and_since_when() {
     let first = until_trouble(&container, "no queue").await;
     assert!(first.since >= before);
 
-    let attempts = proxy.sent("basic.consume").len();
-    until_sent(&proxy, "basic.consume", attempts + 3).await;
+    let attempts = proxy.sent("queue.declare").len();
+    until_sent(&proxy, "queue.declare", attempts + 3).await;
     let health = container.health();
     let queue = &health.queues[0];
     assert_eq!((queue.state, queue.wanted_workers, queue.workers), (QueueState::Recovering, 2, 0));

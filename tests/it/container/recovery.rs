@@ -220,6 +220,7 @@ async fn the_buffer_of_a_lost_channel_never_reaches_the_listener() {
     fill(&rabbit, &broker, Queue::classic("q"), ["hold", "a", "b"]).await;
     let container = script.on(&broker, "q").prefetch(10).start().await.unwrap();
     eventually("all are buffered", || async { proxy.received("basic.deliver").len() == 3 }).await;
+    script.calls.at_least(1).await;
     proxy.cut();
     until_state(&container, QueueState::Recovering).await;
     script.release();

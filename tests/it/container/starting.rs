@@ -33,16 +33,16 @@ async fn a_start_resolves_only_when_the_broker_has_confirmed_the_consumer() {
 }
 
 #[tokio::test]
-async fn a_queue_is_declared_and_a_bare_name_is_not() {
-    let (rabbit, proxy, broker) = proxied().await;
+async fn a_queue_is_declared_and_a_bare_name_is_left_as_it_is() {
+    let (rabbit, broker) = setup().await;
     rabbit.declare_classic("bare").await;
+    let bare = rabbit.queue("bare").await.unwrap().arguments;
     let _container =
         Script::new().on(&broker, Queue::quorum("own")).queue("bare").start().await.unwrap();
 
     let own = rabbit.queue("own").await.unwrap();
     assert_eq!((own.kind.as_str(), own.durable), ("quorum", true));
-    let declared = harness::Fields::QueueDeclare { queue: "bare".into(), passive: false };
-    assert!(!sent(&proxy, "queue.declare").contains(&declared));
+    assert_eq!(rabbit.queue("bare").await.unwrap().arguments, bare);
 }
 
 #[tokio::test]
