@@ -1,7 +1,7 @@
 //! Worker processes that a test can read from, signal and kill.
 
 use std::{
-    io::{BufRead, BufReader, Read},
+    io::{BufRead, BufReader, Read, Write},
     process::{self, Command, ExitStatus, Stdio},
     thread,
     time::Duration,
@@ -74,6 +74,11 @@ impl Child {
             lines.push(line);
         }
         lines
+    }
+
+    /// Writes a line to its input. One that has exited misses it, as it would a signal.
+    pub fn write_line(&mut self, line: &str) {
+        let _ = writeln!(self.process.stdin.as_ref().expect("a piped stream"), "{line}");
     }
 
     /// Sends SIGKILL and waits until it is gone. What it printed can still be read.
