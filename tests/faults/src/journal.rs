@@ -1,13 +1,16 @@
-//! Files of JSON lines. Each line is one unbuffered write, so it survives a SIGKILL of its writer.
+//! Files of JSON lines. Each line is one unbuffered append, so it survives a SIGKILL of its writer,
+//! and a process can share a file with its replacement.
 
 use std::{
     fs::{self, File},
-    io::{BufRead, BufReader, Write},
+    io::{self, BufRead, BufReader, Write},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::traffic::Label;
 
 /// Microseconds on the clock that all processes share.
 pub type Time = u64;
@@ -20,15 +23,18 @@ pub const fn micros(duration: Duration) -> Time {
     duration.as_micros() as Time
 }
 
+/// Numbers the processes in the order of their starts. The system's ids can be used again.
+pub type ProcessId = usize;
+
 /// A send or a listener call that has ended.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Attempt {
-    pub number: u64,
+    pub label: Label,
     pub began: Time,
     pub ended: Time,
     pub outcome: Outcome,
-    /// For a call, how often the broker had had the message returned.
-    pub returns: u32,
+    /// `None` for the run's own client.
+    pub process: Option<ProcessId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +42,10 @@ pub enum Outcome {
     Done,
     Failed,
     Panicked,
+    /// The library dropped the call.
+    Abandoned,
+    /// The call is about to abort its process.
+    Crashed,
 }
 
 /// What a process holds: the amounts of [`RESOURCES`].
@@ -63,35 +73,42 @@ impl Series {
         Self("samples".to_owned())
     }
 
-    /// Narrows it to one process, in all its runs.
-    pub fn by(self, process: &str) -> Self {
-        Self(format!("{}.{process}", self.0))
+    /// The most KiB that a process has had resident.
+    pub fn peaks() -> Self {
+        Self("peaks".to_owned())
+    }
+
+    /// Narrows it to one member of the fleet, in all its processes.
+    pub fn by(self, member: &str) -> Self {
+        Self(format!("{}.{member}", self.0))
     }
 
     pub fn name(&self) -> &str {
         &self.0
     }
 
-    /// Opens this process's journal.
-    pub fn open(&self, folder: &Path) -> Journal {
-        let path = folder.join(format!("{}.{}", self.0, std::process::id()));
-        Journal(File::options().create(true).append(true).open(path).expect("open a journal"))
+    pub fn open(&self, folder: &Path, process: Option<ProcessId>) -> Journal {
+        let path = folder.join(format!("{}.jsonl", self.0));
+        let file = File::options().create(true).append(true).open(path).expect("open a journal");
+        Journal { file, process }
     }
 
-    /// The entries of each run of a process. A kill may have cut the last line short.
-    pub fn runs<T: DeserializeOwned>(&self, folder: &Path) -> Vec<Vec<T>> {
-        let read = |path| {
-            let file = BufReader::new(File::open(path).expect("open a journal"));
-            file.lines().map_while(|line| serde_json::from_str(&line.ok()?).ok()).collect()
-        };
-        self.files(folder).map(read).collect()
+    /// Leaves out a line that a kill has cut short.
+    pub fn entries<T: DeserializeOwned>(&self, folder: &Path) -> Vec<T> {
+        let lines = |path| BufReader::new(File::open(path).expect("open a journal")).lines();
+        let parse = |line: io::Result<String>| serde_json::from_str(&line.expect("a line")).ok();
+        self.files(folder).flat_map(lines).filter_map(parse).collect()
     }
 
-    /// The attempts of all runs, in the order in which they ended.
+    /// The attempts, in the order in which they ended.
     pub fn attempts(&self, folder: &Path) -> Vec<Attempt> {
-        let mut attempts = self.runs::<Attempt>(folder).concat();
+        let mut attempts = self.entries::<Attempt>(folder);
         attempts.sort_by_key(|attempt| attempt.ended);
         attempts
+    }
+
+    pub fn last_written(&self, folder: &Path) -> Option<SystemTime> {
+        self.files(folder).filter_map(|path| path.metadata().ok()?.modified().ok()).max()
     }
 
     pub fn bytes(&self, folder: &Path) -> u64 {
@@ -108,17 +125,21 @@ impl Series {
     }
 }
 
-pub struct Journal(File);
+pub struct Journal {
+    file: File,
+    process: Option<ProcessId>,
+}
 
 impl Journal {
     pub fn write(&self, entry: &impl Serialize) {
-        let mut line = serde_json::to_vec(entry).expect("plain data");
-        line.push(b'\n');
-        (&self.0).write_all(&line).expect("write to a journal");
+        // The break comes first, so that a line that was cut short does not spoil the next.
+        let mut line = vec![b'\n'];
+        serde_json::to_writer(&mut line, entry).expect("plain data");
+        (&self.file).write_all(&line).expect("write to a journal");
     }
 
     /// Notes an attempt that ends now.
-    pub fn note(&self, number: u64, began: Time, outcome: Outcome) {
-        self.write(&Attempt { number, began, ended: now(), outcome, returns: 0 });
+    pub fn note(&self, label: Label, began: Time, outcome: Outcome) {
+        self.write(&Attempt { label, began, ended: now(), outcome, process: self.process });
     }
 }

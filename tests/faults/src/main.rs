@@ -2,13 +2,17 @@
 //! what happened. `docs/guarantees.md` describes the method.
 
 mod audit;
+mod client;
 mod fleet;
 mod journal;
 mod probe;
 mod programs;
+mod quiet;
+mod record;
 mod run;
 mod schedule;
 mod traffic;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -35,7 +39,10 @@ struct Options {
     /// The number of faults, not counting the listeners' errors and panics
     #[arg(long, default_value_t = schedule::KINDS as u16, value_parser = value_parser!(u16).range(1..))]
     faults: u16,
-    /// Makes the workers ack before they call the listener, which the audit must catch
+    /// The number of processes that consume
+    #[arg(long, default_value_t = 24, value_parser = value_parser!(u16).range(3..=100))]
+    replicas: u16,
+    /// Makes the replicas ack before they call the listener, which the audit must catch
     #[arg(long)]
     ack_on_receipt: bool,
     /// Keeps the journals and logs of a run that passes, too
@@ -43,7 +50,8 @@ struct Options {
     keep: bool,
 }
 
-#[tokio::main]
+// Two threads keep a replica light, and still let its tasks race.
+#[tokio::main(worker_threads = 2)]
 async fn main() -> ExitCode {
     let Cli { options, program } = Cli::parse();
     if let Some(program) = program {
@@ -56,7 +64,7 @@ async fn main() -> ExitCode {
     eprintln!("journals and logs: {}", folder.path().display());
 
     let record = run::run(options, folder.path()).await;
-    let report = audit::audit(&record, folder.path());
+    let report = audit::audit(record, folder.path());
     println!("\nseed {}: {report}", options.seed);
     folder.disable_cleanup(options.keep || !report.passed());
     if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }

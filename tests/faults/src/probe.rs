@@ -1,29 +1,25 @@
-//! Finds out when the broker is able to serve, with plain lapin and no proxy in the way.
+//! Finds out when the broker is able to serve.
 
-use std::{convert::Infallible, error::Error, path::Path, time::Duration};
+use std::{convert::Infallible, path::Path, time::Duration};
 
-use harness::{
-    Cluster, PATIENCE,
-    lapin::{BasicProperties, Confirmation, Connection, options::BasicPublishOptions},
-};
-use tokio::{
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use harness::Cluster;
+use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
-    journal::{Journal, Outcome, Series, now},
-    traffic::QUEUES,
+    client::{Client, Failure},
+    journal::{Journal, Series, now},
+    traffic::BUSY,
 };
 
 const PAUSE: Duration = Duration::from_millis(200);
 
-/// Journals each confirm that any node gives for each queue, until the result is dropped.
+/// Journals the time of each confirm that any node gives for each busy queue, until the result is
+/// dropped.
 pub fn start(cluster: &Cluster, folder: &Path) -> JoinSet<()> {
     let mut probes = JoinSet::new();
     for url in cluster.urls() {
-        for queue in QUEUES {
-            let (url, journal) = (url.clone(), Series::probes(queue).open(folder));
+        for queue in BUSY {
+            let (url, journal) = (url.clone(), Series::probes(queue).open(folder, None));
             probes.spawn(async move {
                 loop {
                     let _ = probe(&url, queue, &journal).await;
@@ -36,22 +32,11 @@ pub fn start(cluster: &Cluster, folder: &Path) -> JoinSet<()> {
 }
 
 /// Quorum queues elect their leaders apart, so only a send to the queue itself is evidence.
-async fn probe(url: &str, queue: &str, journal: &Journal) -> Result<Infallible, Box<dyn Error>> {
-    let connection = timeout(PATIENCE, Connection::connect(url, Default::default())).await??;
-    let channel = timeout(PATIENCE, connection.create_channel()).await??;
-    timeout(PATIENCE, channel.confirm_select(Default::default())).await??;
-    let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+async fn probe(url: &str, queue: &str, journal: &Journal) -> Result<Infallible, Failure> {
+    let client = Client::connect(url).await?;
     loop {
-        let began = now();
-        let send = async {
-            let properties = BasicProperties::default();
-            channel
-                .basic_publish("".into(), queue.into(), options, b"probe", properties)
-                .await?
-                .await
-        };
-        if let Confirmation::Ack(None) = timeout(PATIENCE, send).await?? {
-            journal.note(0, began, Outcome::Done);
+        if client.send(queue, b"probe").await? {
+            journal.write(&now());
         }
         sleep(PAUSE).await;
     }

@@ -15,21 +15,33 @@ pub enum Kind {
     CutAll,
     ShortStall,
     SilentStall,
-    KillWorker,
+    KillReplica,
+    RollingDeploy,
+    Pauses,
+    Scaling,
+    SlowCalls,
+    LargeBodies,
+    Killers,
 }
 
 /// Each kind, how often it comes in a hundred faults, and the seconds that are planned for it.
-const MIX: [(Kind, usize, u64); 10] = [
-    (Kind::KillLeader, 10, 8),
-    (Kind::KillFollower, 5, 7),
-    (Kind::RestartNode, 7, 9),
+const MIX: [(Kind, usize, u64); 16] = [
+    (Kind::KillLeader, 8, 8),
+    (Kind::KillFollower, 4, 7),
+    (Kind::RestartNode, 5, 9),
     (Kind::KillCluster, 2, 12),
-    (Kind::MemoryAlarm, 10, 4),
-    (Kind::CutOne, 18, 2),
-    (Kind::CutAll, 14, 2),
-    (Kind::ShortStall, 10, 3),
+    (Kind::MemoryAlarm, 6, 4),
+    (Kind::CutOne, 12, 2),
+    (Kind::CutAll, 10, 2),
+    (Kind::ShortStall, 6, 3),
     (Kind::SilentStall, 2, 38),
-    (Kind::KillWorker, 22, 2),
+    (Kind::KillReplica, 15, 2),
+    (Kind::RollingDeploy, 8, 10),
+    (Kind::Pauses, 7, 6),
+    (Kind::Scaling, 5, 5),
+    (Kind::SlowCalls, 4, 7),
+    (Kind::LargeBodies, 2, 16),
+    (Kind::Killers, 4, 10),
 ];
 pub const KINDS: usize = MIX.len();
 
@@ -39,15 +51,15 @@ pub const WARM_UP: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fault {
     pub kind: Kind,
-    /// Picks the node, queue or process.
-    choice: u32,
+    seed: u64,
     /// The next fault waits at least this long, so that the faults spread over all the traffic.
     pub slot: Duration,
 }
 
 impl Fault {
-    pub fn pick(&self, among: usize) -> usize {
-        self.choice as usize % among
+    /// Chooses its targets and intervals, whatever the faults before it have drawn.
+    pub fn rng(&self) -> fastrand::Rng {
+        fastrand::Rng::with_seed(self.seed)
     }
 }
 
@@ -63,7 +75,7 @@ pub fn plan(options: Options) -> Vec<Fault> {
             .flat_map(|(kind, count, seconds)| repeat_n((kind, seconds), copies(count)))
             .map(|(kind, seconds)| Fault {
                 kind,
-                choice: rng.u32(..),
+                seed: rng.u64(..),
                 slot: Duration::from_secs(seconds),
             })
             .collect();

@@ -1,16 +1,26 @@
 //! Judges a run by its journals and by what the independent client saw.
 
-mod delivery;
+mod liveness;
+mod loss;
+#[cfg(test)]
+mod made_up;
+mod memory;
+mod order;
+mod parking;
 mod resources;
 mod resumption;
 
-use std::{fmt, path::Path};
+use std::{
+    collections::{BTreeSet, HashSet},
+    fmt,
+    path::Path,
+};
 
 use crate::{
-    fleet::{self, SURVIVORS},
+    fleet::{self, PUBLISHER, SURVIVOR},
     journal::{Attempt, Outcome, Series, Time},
-    run::Record,
-    traffic::{ORDERED, QUEUES},
+    record::Record,
+    traffic::{ORDERED, QUEUES, QUIET_SERIAL, SERIAL},
 };
 
 pub struct Report {
@@ -24,45 +34,67 @@ struct Check {
     lines: Vec<String>,
 }
 
-pub fn audit(record: &Record, folder: &Path) -> Report {
+impl Check {
+    /// Passes if there are no `failures`.
+    fn new(name: &'static str, figures: Vec<String>, failures: Vec<String>) -> Self {
+        Self { name, passed: failures.is_empty(), lines: [figures, failures].concat() }
+    }
+}
+
+/// What most checks read: the record, and the attempts on all queues.
+#[derive(Default)]
+struct Evidence {
+    record: Record,
+    sends: Vec<Attempt>,
+    calls: Vec<Attempt>,
+}
+
+pub fn audit(record: Record, folder: &Path) -> Report {
     let of_all_queues =
         |series: fn(&str) -> Series| QUEUES.map(|queue| series(queue).attempts(folder)).concat();
     let (sends, calls) = (of_all_queues(Series::sends), of_all_queues(Series::calls));
-    let successes = |series: &Series| -> Vec<Time> {
-        with(Outcome::Done, &series.attempts(folder)).map(|attempt| attempt.ended).collect()
-    };
-    let flows = fleet::flows().into_iter().map(|(series, queue)| resumption::Flow {
-        successes: successes(&series),
-        probes: successes(&Series::probes(queue)),
-        series,
+    let evidence = Evidence { record, sends, calls };
+    let Evidence { record, calls, .. } = &evidence;
+    let survivor = fleet::replica(SURVIVOR);
+    let samples =
+        [PUBLISHER, &survivor].map(|name| (name, Series::samples().by(name).entries(folder)));
+    let peaks = (0..record.replicas).map(fleet::replica).map(|name| {
+        let peak = Series::peaks().by(&name).entries(folder).into_iter().max();
+        (name, peak)
     });
-    let samples = SURVIVORS.map(|name| (name, Series::samples().by(name).runs(folder).concat()));
     let checks = vec![
-        delivery::loss(&sends, &calls, record),
-        delivery::order(&sends, Series::calls(ORDERED).runs(folder)),
-        resumption::check(flows, record),
+        loss::check(&evidence),
+        parking::healthy(&evidence),
+        parking::killers(&evidence),
+        order::check(&[ORDERED, SERIAL, QUIET_SERIAL], &evidence),
+        resumption::check(resumption::flows(&evidence, folder), &evidence),
+        memory::check(&peaks.collect::<Vec<_>>()),
         resources::check(&samples),
-        Check {
-            name: "liveness",
-            passed: record.incidents.is_empty(),
-            lines: [format!("{} hangs or crashes", record.incidents.len())]
-                .into_iter()
-                .chain(record.incidents.clone())
-                .collect(),
-        },
+        liveness::check(&evidence),
     ];
     let summary = format!(
-        "{} faults in {:.0} s, and {} listener errors and {} panics",
+        "{} replicas, {} faults in {:.0} s, and {} listener errors and {} panics",
+        record.replicas,
         record.faults.len(),
         seconds(record.span.end - record.span.start),
-        with(Outcome::Failed, &calls).count(),
-        with(Outcome::Panicked, &calls).count(),
+        with(Outcome::Failed, calls).count(),
+        with(Outcome::Panicked, calls).count(),
     );
     Report { summary, checks }
 }
 
 fn with(outcome: Outcome, attempts: &[Attempt]) -> impl Iterator<Item = &Attempt> {
     attempts.iter().filter(move |attempt| attempt.outcome == outcome)
+}
+
+fn numbers(outcome: Outcome, attempts: &[Attempt]) -> HashSet<u64> {
+    with(outcome, attempts).map(|attempt| attempt.label.number).collect()
+}
+
+/// Names the first few, for a look at the journals.
+fn examples(what: &str, numbers: &BTreeSet<u64>) -> Option<String> {
+    let first: Vec<_> = numbers.iter().take(10).collect();
+    (!first.is_empty()).then(|| format!("{what}: {first:?}"))
 }
 
 fn seconds(time: Time) -> f64 {

@@ -1,68 +1,90 @@
 //! Sends numbered messages at a steady rate, and journals the answer to each.
 
-use std::time::Duration;
+use std::{cell::RefCell, collections::VecDeque, iter::repeat_n, time::Duration};
 
 use futures::{FutureExt, future::join_all};
 use rabbit_listener::{Broker, Destination, Message, Publisher, shutdown_signal};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Post, READY};
+use super::{
+    Post,
+    control::{Instruction, Instructions, Notice},
+};
 use crate::{
     Options,
     journal::{Journal, Outcome, Series, now},
     schedule,
-    traffic::{self, KEYS},
+    traffic::{self, Fate, KEYS, Label},
 };
 
 /// The most that one key sends at once, when it has fallen behind.
 const BATCH: usize = 32;
+/// The same, for messages that the run has asked for, which may be large.
+const SMALL_BATCH: usize = 4;
 /// Any slower, and a pause between two messages could pass for an outage.
 const LEAST_RATE: f64 = 100.0;
+const LEAST_RATE_PER_REPLICA: f64 = 12.0;
 
 /// Runs until it has had SIGTERM and has sent the least number of messages.
-pub async fn run(broker: &Broker, post: &Post, options: Options) {
+pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: Instructions) {
     let planned = schedule::length(&schedule::plan(options));
-    let rate = (options.messages as f64 / planned.as_secs_f64()).max(LEAST_RATE);
+    let rate = (options.messages as f64 / planned.as_secs_f64())
+        .max(LEAST_RATE)
+        .max(LEAST_RATE_PER_REPLICA * f64::from(options.replicas));
     let (publisher, stop, start) = (broker.publisher(), shutdown_signal().shared(), Instant::now());
     let due = |number: u64| start + Duration::from_secs_f64(number as f64 / rate);
-    let journals = traffic::QUEUES.map(|queue| (queue, post.journal(Series::sends(queue))));
+    let asked_for = vec![RefCell::new(VecDeque::<Fate>::new()); KEYS as usize];
 
     let send_key = async |key: u64| {
-        let queue = traffic::queue(key);
-        let (_, journal) = journals.iter().find(|(name, _)| *name == queue).expect("a journal");
-        let mut numbers = (key..).step_by(KEYS as usize).peekable();
+        let (queue, fates) = (traffic::queue(key), &asked_for[key as usize]);
+        let journal = post.journal(Series::sends(queue));
+        let mut numbers = (0..).filter(|&number| traffic::key(number) == key).peekable();
         while let Some(&next) = numbers.peek() {
             if stop.clone().now_or_never().is_some() && next >= options.messages {
                 return;
             }
             sleep_until(due(next)).await;
+            let size = if fates.borrow().is_empty() { BATCH } else { SMALL_BATCH };
             let batch = std::iter::from_fn(|| numbers.next_if(|&n| due(n) <= Instant::now()));
-            let batch = batch.take(BATCH).map(|number| (number, traffic::message(number)));
-            send(&publisher, queue, batch.collect(), journal).await;
+            let batch = batch.take(size).map(|number| {
+                let fate = fates.borrow_mut().pop_front();
+                let label = Label { number, fate: fate.unwrap_or(Fate::of(number, options.seed)) };
+                (label, Message::bytes(label.body()))
+            });
+            send(&publisher, queue, batch.collect(), &journal).await;
         }
     };
-    println!("{READY}");
-    join_all((0..KEYS).map(send_key)).await;
+    let obey = instructions.obey(async |instruction| match instruction {
+        Instruction::Send { key, fate, count } => {
+            asked_for[key as usize].borrow_mut().extend(repeat_n(fate, count));
+        }
+        other => unreachable!("{other:?} is for a replica"),
+    });
+    Notice::Ready.give();
+    tokio::select! {
+        _ = join_all((0..KEYS).map(send_key)) => {}
+        never = obey => match never {},
+    }
 }
 
 /// Sends what failed again, as an application would, until all is confirmed.
 async fn send(
     publisher: &Publisher,
     queue: &str,
-    mut batch: Vec<(u64, Message)>,
+    mut batch: Vec<(Label, Message)>,
     journal: &Journal,
 ) {
     while !batch.is_empty() {
-        let (numbers, messages): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
+        let (labels, messages): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
         let began = now();
         let results = publisher.send_all(Destination::queue(queue), messages).await;
-        for (number, result) in numbers.into_iter().zip(results) {
+        for (label, result) in labels.into_iter().zip(results) {
             journal.note(
-                number,
+                label,
                 began,
                 if result.is_ok() { Outcome::Done } else { Outcome::Failed },
             );
-            batch.extend(result.err().map(|error| (number, error.into_message())));
+            batch.extend(result.err().map(|error| (label, error.into_message())));
         }
         if !batch.is_empty() {
             sleep(Duration::from_millis(100)).await;
