@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Census, delivery_limit::Risk};
+use super::delivery_limit::Risk;
 
 /// Messages that were counted and do not come may have expired. The next census settles it.
 const QUIET: Duration = Duration::from_secs(1);
@@ -51,15 +51,15 @@ impl Returned {
         }
     }
 
-    /// `prefetch` is that of the consumer that would gather more, if there may be one.
-    pub(super) fn counted(census: Option<Census>, prefetch: Option<u16>, now: Instant) -> Self {
-        match (census, prefetch) {
-            // Competing consumers have no order to keep.
-            (Some(Census { ready: 0, .. } | Census { consumers: 2.., .. }), _) => Self::Taken,
+    /// `ready` is unknown while the queue has no leader. `prefetch` is that of the consumer that
+    /// would gather more, if there may be one.
+    pub(super) fn counted(ready: Option<u32>, prefetch: Option<u16>, now: Instant) -> Self {
+        match (ready, prefetch) {
+            (Some(0), _) => Self::Taken,
             (_, None) => Self::Left,
             (_, Some(prefetch)) => {
-                let ready = census.map_or(u32::MAX, |census| census.ready);
-                Self::Gathering { missing: ready.min(prefetch.into()), until: now + QUIET }
+                let missing = ready.unwrap_or(u32::MAX).min(prefetch.into());
+                Self::Gathering { missing, until: now + QUIET }
             }
         }
     }

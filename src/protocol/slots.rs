@@ -35,10 +35,6 @@ impl Slots {
         self.limit - self.busy
     }
 
-    pub(super) fn busy(&self) -> usize {
-        self.busy
-    }
-
     /// The deliveries in calls.
     pub(super) fn deliveries(&self) -> usize {
         self.deliveries

@@ -3,7 +3,14 @@
 //! `basic.qos` affects only new consumers, so a new prefetch means a new consumer. The new one
 //! comes first, or an auto-delete queue would go with its messages.
 
+use std::time::Duration;
+
+use tokio::time::Instant;
+
 use super::Request;
+
+/// A quorum queue has taken in an ack by this long after it was written.
+const ACKS_APPLIED: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Consumer {
@@ -17,6 +24,8 @@ pub(super) struct Subscription {
     consumer: Option<Consumer>,
     /// To be cancelled when its successor is confirmed.
     replaced: Option<Consumer>,
+    /// Those that were cancelled, each with when its last ack was written.
+    former: Vec<(u32, Option<Instant>)>,
     consumers_made: u32,
     pending: Option<Request>,
     /// A quorum queue takes back what is in transit at a cancel, ahead of what we hold. So a
@@ -63,7 +72,26 @@ impl Subscription {
 
     pub(super) fn ask(&mut self, request: Request) -> Request {
         debug_assert_eq!(self.pending, None);
+        if let Request::Cancel { consumer } = request {
+            self.former.push((consumer, None));
+        }
         *self.pending.insert(request)
+    }
+
+    /// Notes the cancelled consumers that no longer hold anything.
+    pub(super) fn forget_former(&mut self, holds: impl Fn(u32) -> bool, now: Instant) {
+        self.former.retain_mut(|(number, emptied)| {
+            if emptied.is_none() && !holds(*number) {
+                *emptied = Some(now);
+            }
+            emptied.is_none_or(|emptied| now < emptied + ACKS_APPLIED)
+        });
+    }
+
+    /// How many of a queue's consumers may be this channel's. A quorum queue counts a cancelled one
+    /// for as long as it holds a delivery.
+    pub(super) fn counted_by(&self, quorum: bool) -> u32 {
+        u32::from(self.consumer.is_some()) + if quorum { self.former.len() as u32 } else { 0 }
     }
 
     /// Gives the request that has been answered, and the one that must follow it.

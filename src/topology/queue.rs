@@ -231,3 +231,7 @@ impl From<&String> for Queue {
         name.clone().into()
     }
 }
+
+pub(super) fn is_quorum(arguments: &Headers) -> bool {
+    arguments.get_str(QUEUE_TYPE) == Some("quorum")
+}

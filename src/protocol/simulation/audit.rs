@@ -100,12 +100,12 @@ impl Audit {
                     let Record { handled, set_aside, deleted, .. } = self.records[earlier];
                     same_key(earlier) && !(handled || set_aside || deleted || in_this_call(earlier))
                 });
-                // The items of a batch succeed or fail one by one, and an inherited count cannot be
-                // told from one that was earned here.
-                let excused = self.near_limit
-                    || self.records[message].set_aside
-                    || scenario.messages.iter().any(|message| message.inherited)
-                    || self.records.iter().any(|record| record.renewals > 0);
+                // An inherited count cannot be told from one that was earned here, so no sort can
+                // undo what a lost channel does to such messages. A renewed one has lost its place.
+                let unsortable = !scenario.queue.single_active
+                    && scenario.messages.iter().any(|message| message.inherited)
+                    && scenario.has_fault(Fault::is_abrupt);
+                let excused = self.near_limit || unsortable || self.records[message].set_aside;
                 if let Some(earlier) = overtaken.filter(|_| !excused) {
                     return Err(format!("{message} overtook {earlier}"));
                 }
@@ -231,18 +231,19 @@ impl World {
         let since =
             |state: &mut Option<Time>, holds: bool| *state = holds.then(|| state.unwrap_or(now));
         let working = connected && driver.stopping.is_none();
-        since(&mut driver.hoarding, working && workload.held > workload.in_flight + 1);
+        since(
+            &mut driver.hoarding,
+            working && workload.held > workload.in_flight.max(workload.busy_slots) + 1,
+        );
         since(&mut driver.idle, working && workload.held + workload.in_flight == 0);
 
         let calling = self.audit.running.iter().any(|running| running.worker == id);
-        if let Some(since) = &mut driver.stopping {
-            let limit = PROMPT_STOP + self.scenario.latency * 60;
-            let waits = !calling && connected && !self.scenario.finish_buffered;
-            check!(
-                !waits || now - *since <= limit || self.audit.progressed > *since,
-                "a stop lingers"
-            );
-            *since = if waits && now > self.audit.progressed { *since } else { now };
+        if let Some(since) = driver.stopping.filter(|_| !calling && connected) {
+            // Near a delivery limit, it may first have to park what it holds.
+            let since =
+                if self.scenario.unlimited { since } else { since.max(self.audit.progressed) };
+            let prompt = now - since <= PROMPT_STOP + self.scenario.latency * 30;
+            check!(prompt || self.scenario.finish_buffered, "a stop lingers");
         }
         Ok(())
     }

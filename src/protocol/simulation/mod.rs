@@ -58,10 +58,13 @@ fn every_invariant_holds_in_every_schedule() {
             (first..first + setting("SCHEDULES").unwrap_or(3000), HISTORY)
         }
     };
-    for seed in seeds {
-        if run(seed, None, false).0.is_some() {
-            fail(seed, lines);
-        }
+    let failed = seeds.filter_map(|seed| Some((seed, run(seed, None, false).0?)));
+    let failed: Vec<_> = failed.take(20).collect();
+    for (seed, failure) in &failed {
+        println!("seed {seed}: {failure}; {:?}", Scenario::new(*seed, None));
+    }
+    if let Some(&(seed, _)) = failed.first() {
+        fail(seed, lines);
     }
 }
 

@@ -215,7 +215,10 @@ impl World {
                 }
                 lost.then_some(Event::Lost { timed_out: false })
             }
-            WorkerStep::CallEnds(call, took) => return self.end_call(id, *call, took),
+            WorkerStep::CallEnds(call, took) => {
+                driver.stopping = driver.stopping.and(Some(now));
+                return self.end_call(id, *call, took);
+            }
             WorkerStep::Stored(unsettled, disposition) => {
                 self.store(&unsettled, &disposition)?;
                 self.within(

@@ -207,7 +207,7 @@ impl Worker {
         Workload {
             held: self.stop.as_ref().map_or(held, |stop| stop.returned(held)),
             oldest: acks.and_then(|acks| acks.oldest()).map(|(_, arrived)| arrived),
-            busy_slots: self.slots.busy(),
+            busy_slots: self.rules.in_flight - self.free_slots(),
             in_flight: self.slots.deliveries(),
             long_call: self.slots.longest(),
             finished: self.finished,
@@ -239,6 +239,7 @@ impl Worker {
                     self.out.report(Notice::Subscribed);
                 }
             }
+            (Some(Request::Cancel { .. }), _) => session.forget_former(now),
             (Some(Request::Census), Reply::Census(census)) => self.take_census(census, now),
             (Some(Request::Close { .. }), _) => {
                 self.out.report(Notice::Closed);

@@ -37,7 +37,7 @@ impl Worker {
         if let Some(prefetch) = session.first_prefetch.take() {
             self.out.request(session.subscription.consume(prefetch));
         } else if session.returned == Returned::Uncounted {
-            self.out.request(session.subscription.ask(Request::Census));
+            self.out.request(session.ask_census(now));
         } else if session.subscription.consumer().is_none() && hungry {
             let narrow = session.risk != Some(Risk::Low);
             let prefetch = if narrow { 1 } else { self.target() };
@@ -131,7 +131,7 @@ impl Worker {
                 Some((_, false)) => return false,
                 None if session.subscription.consumer().is_none() && !ordered => {}
                 None => {
-                    self.out.request(session.subscription.ask(Request::Census));
+                    self.out.request(session.ask_census(now));
                     return true;
                 }
             }
@@ -159,14 +159,18 @@ impl Worker {
 
         session.facts.single_active =
             (session.facts.single_active).or(census.and_then(|census| census.single_active));
-        let own = u32::from(session.subscription.consumer().is_some());
-        let rivals = census.is_some_and(|census| census.consumers > own);
+        let rivals = census.is_some_and(|census| census.consumers > session.own_consumers);
         let free = rivals || !self.rules.is_ordered();
         session.census = Some((now, free && session.facts.single_active == Some(false)));
 
         if session.returned == Returned::Uncounted && self.stop.is_none() {
-            let next =
-                if wide { Returned::Taken } else { Returned::counted(census, gathering, now) };
+            let ready = census.filter(|census| census.consumers > 0).map(|census| census.ready);
+            // Beside a competing consumer there is no order to keep.
+            let next = if wide || rivals {
+                Returned::Taken
+            } else {
+                Returned::counted(ready, gathering, now)
+            };
             session.set_returned(next);
             if let (Returned::Gathering { .. }, Some(prefetch)) = (next, gathering) {
                 self.replace_consumer(prefetch, true);
@@ -176,6 +180,12 @@ impl Worker {
 }
 
 impl Session {
+    fn ask_census(&mut self, now: Instant) -> Request {
+        self.forget_former(now);
+        self.own_consumers = self.subscription.counted_by(self.facts.quorum);
+        self.subscription.ask(Request::Census)
+    }
+
     /// Returns the buffered deliveries of consumers that are gone, unless that could take them to
     /// the delivery limit, and gives their number.
     pub(super) fn hand_back(&mut self) -> usize {

@@ -54,6 +54,8 @@ pub(super) struct Session {
     pub(super) patient: bool,
     /// When the latest census was answered, and whether it found another consumer at work.
     pub(super) census: Option<(Instant, bool)>,
+    /// The consumers that it had when it asked for that.
+    pub(super) own_consumers: u32,
     /// When a delivery last left the buffer.
     pub(super) last_taken: Instant,
     /// When the broker was last given room for more deliveries.
@@ -99,6 +101,7 @@ impl Session {
             spilling: false,
             patient: false,
             census: None,
+            own_consumers: 0,
             last_taken: now,
             last_credit: now,
             held_up: None,
@@ -219,6 +222,11 @@ impl Session {
             self.acks.flush(now, |tag, how, multiple| frames.push((tag, how, multiple)));
             out.push(Action::Settle(frames));
             self.last_credit = now;
+            self.forget_former(now);
         }
+    }
+
+    pub(super) fn forget_former(&mut self, now: Instant) {
+        self.subscription.forget_former(|consumer| self.acks.unsettled_of(consumer) > 0, now);
     }
 }
