@@ -54,6 +54,9 @@ impl Queue {
     }
 
     /// Adds a message that passed the limit of a quorum queue by `count` lost channels.
+    ///
+    /// Only such failures are inherited, and only from 4.0. A message that 4.2 dead-letters for
+    /// nacks or rejects alone arrives as new, as with [`publish`](Self::publish).
     pub fn publish_dead_lettered(&mut self, message: u32, count: u32) {
         let inherited = if self.rules.version == Version::V3_13 { 0 } else { count };
         let message = Message::new(message, self.published, inherited);

@@ -1,9 +1,9 @@
-//! One seed, played to both sides in step.
+//! The model and a real queue, kept in step.
 
 use std::{array, iter, time::Duration};
 
 use harness::{PATIENCE, Rabbit, within};
-use model::{ChannelId, Delivery, Kind, Queue, Rules};
+use model::{ChannelId, Delivery, Kind, Queue, Rules, Version};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -24,7 +24,7 @@ pub(crate) struct Coverage {
     /// Cancels that followed an ack which had checked messages out to their consumer.
     cancels_raced: usize,
     /// Those of them that made the broker take the messages back.
-    cancels_returning: usize,
+    pub(crate) cancels_returning: usize,
 }
 
 /// What a client can see after one operation.
@@ -54,7 +54,7 @@ pub(crate) struct Comparison<'a> {
     real: RealQueue<'a>,
     operations: Operations,
     history: Vec<String>,
-    coverage: &'a mut Coverage,
+    pub(crate) coverage: &'a mut Coverage,
 }
 
 impl<'a> Comparison<'a> {
@@ -78,18 +78,39 @@ impl<'a> Comparison<'a> {
         }
     }
 
+    /// Plays the seed's operations.
     pub(crate) async fn run(mut self) {
         for _ in 0..OPERATIONS_PER_SEED {
             let operation = self.operations.next(self.model.len());
-            self.step(operation).await;
+            if !self.endangers_the_queue(&operation) {
+                self.step(operation).await;
+            }
         }
         for operation in self.operations.ending() {
             self.step(operation).await;
         }
+        self.finish().await;
+    }
+
+    pub(crate) async fn finish(self) {
         within(PATIENCE, self.real.delete()).await.expect("delete the queue");
     }
 
-    async fn step(&mut self, operation: Operation) {
+    /// Once a new message has overtaken the backlog of a classic queue, 3.13 can fail an assertion
+    /// of its own some deliveries later, and the queue crashes. One test stops at the overtaking.
+    fn endangers_the_queue(&self, operation: &Operation) -> bool {
+        if (self.rules.kind, self.rules.version) != (Kind::Classic, Version::V3_13)
+            || !matches!(operation, Operation::Publish(_) | Operation::DeadLetter { .. })
+        {
+            return false;
+        }
+        let mut trial = self.model.clone();
+        trial.publish(0);
+        self.model.ready() > 0 && trial.ready() == self.model.ready()
+    }
+
+    /// Plays one operation to both sides, and panics unless they come to agree.
+    pub(crate) async fn step(&mut self, operation: Operation) {
         self.history.push(format!("{operation:?}"));
         self.operations.record(&operation);
         if let Err(error) = within(PATIENCE, self.real.play(&operation)).await {
@@ -107,9 +128,9 @@ impl<'a> Comparison<'a> {
                 self.coverage.deliveries += 1;
                 self.coverage.redeliveries += usize::from(delivery.redelivered);
             }
-            assert_eq!(self.model.held(self.channels[slot]), self.operations.unacked(slot));
+            assert_eq!(self.model.held(self.channels[slot]), self.operations.unacked(slot).len());
         }
-        let held: usize = (0..SLOTS).map(|slot| self.operations.unacked(slot)).sum();
+        let held: usize = (0..SLOTS).map(|slot| self.operations.unacked(slot).len()).sum();
         assert_eq!(self.model.len(), expected.ready as usize + held);
     }
 
@@ -191,6 +212,11 @@ impl<'a> Comparison<'a> {
             }
             sleep(Duration::from_millis(1)).await;
         }
+    }
+
+    /// The tag of the latest delivery that a slot holds.
+    pub(crate) fn last_tag(&self, slot: usize) -> u64 {
+        self.operations.unacked(slot).last().expect("an unacked delivery").tag
     }
 
     fn fail(&self, why: &str) -> ! {

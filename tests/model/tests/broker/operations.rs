@@ -87,8 +87,8 @@ impl Operations {
         self.slots[slot].unacked.push(delivery);
     }
 
-    pub(crate) fn unacked(&self, slot: usize) -> usize {
-        self.slots[slot].unacked.len()
+    pub(crate) fn unacked(&self, slot: usize) -> &[Delivery] {
+        &self.slots[slot].unacked
     }
 
     /// The next operation on a queue with `len` messages.
@@ -101,7 +101,7 @@ impl Operations {
     }
 
     /// Closes every channel and takes all that is left, which shows its order and counts.
-    pub(crate) fn ending(&mut self) -> Vec<Operation> {
+    pub(crate) fn ending(&self) -> Vec<Operation> {
         let closes = (0..SLOTS).map(|slot| Operation::Reopen { slot });
         let drain = Operation::Consume { slot: 0, consumer: self.consumers, prefetch: 0 };
         closes.chain([drain]).collect()
@@ -148,8 +148,8 @@ impl Operations {
         let tag = rng.choice(unacked).map(|delivery| delivery.tag);
 
         Some(match rng.u32(..100) {
-            0..16 if len < capacity => Operation::Publish(message..message + rng.u32(1..=burst)),
-            16..19 if len < capacity => {
+            0..14 if len < capacity => Operation::Publish(message..message + rng.u32(1..=burst)),
+            14..19 if len < capacity => {
                 Operation::DeadLetter { message, count: rng.choice([1, 1, 2, 3, 3, 3, 21])? }
             }
             19..31 if consumers.len() < 3 && (settles || consumers.is_empty()) => {
@@ -159,14 +159,14 @@ impl Operations {
             31..36 if settles || tag.is_some() => {
                 Operation::Cancel { slot, consumer: *rng.choice(consumers)? }
             }
-            36..40 if settles => {
+            36..42 if settles => {
                 // Few enough for one batch to stay within 32, past which 3.13 shuffles it.
                 let Delivery { tag, consumer, .. } =
                     *rng.choice(&unacked[..unacked.len().min(8)])?;
                 consumers.contains(&consumer).then_some(())?;
                 Operation::AckAndCancel { slot, tag, consumer }
             }
-            40..60 if settles => Operation::Ack { slot, tag: tag?, multiple: rng.bool() },
+            42..60 if settles => Operation::Ack { slot, tag: tag?, multiple: rng.bool() },
             60..63 if settles => Operation::Reject { slot, tag: tag?, requeue: false },
             63..76 => Operation::Nack { slot, tag: tag? },
             76..94 => Operation::Reject { slot, tag: tag?, requeue: true },

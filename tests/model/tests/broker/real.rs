@@ -154,11 +154,10 @@ impl<'a> RealQueue<'a> {
     }
 
     pub(crate) async fn delete(self) -> Result<()> {
-        self.connection.close(200, "".into()).await?;
         for queue in &self.queues {
             self.rabbit.delete_queue(queue).await;
         }
-        Ok(())
+        self.connection.close(200, "".into()).await
     }
 
     fn channel(&self, slot: usize) -> &Channel {
