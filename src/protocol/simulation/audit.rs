@@ -231,10 +231,10 @@ impl World {
         let since =
             |state: &mut Option<Time>, holds: bool| *state = holds.then(|| state.unwrap_or(now));
         let working = connected && driver.stopping.is_none();
-        since(
-            &mut driver.hoarding,
-            working && workload.held > workload.in_flight.max(workload.busy_slots) + 1,
-        );
+        // It may keep what its slots and its next call need. While a suspect runs alone it keeps its
+        // retries too, and health says so.
+        let needed = workload.in_flight.max(workload.busy_slots) + replica.rules.call_size();
+        since(&mut driver.hoarding, working && workload.held > needed && !driver.stalls.any());
         since(&mut driver.idle, working && workload.held + workload.in_flight == 0);
 
         let calling = self.audit.running.iter().any(|running| running.worker == id);

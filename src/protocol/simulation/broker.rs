@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use model::{ChannelId, Queue};
+use model::{ChannelId, Kind, Queue};
 
 use super::{
     Time,
@@ -156,7 +156,13 @@ impl World {
                 self.broker.channels[channel].consumer = consumer;
                 self.broker.queue.consume(id, consumer, prefetch);
             }
-            Request::Cancel { consumer } => self.broker.queue.cancel(id, consumer),
+            Request::Cancel { consumer } => {
+self.broker.queue.cancel(id, consumer);
+// A classic queue's channel delivers what is in transit, ahead of its answer.
+if self.scenario.queue.kind == Kind::Classic {
+self.deliver(channel, usize::MAX);
+}
+}
             Request::Census => {
                 let blind = self.scenario.regression == Some(Regression::NarrowRestart);
                 reply = Reply::Census(Some(Census {
@@ -198,7 +204,12 @@ impl World {
 
     fn pump(&mut self, index: usize) {
         self.broker.channels[index].pumping = false;
-        for _ in 0..self.scenario.random.choice([1, 3, 1000]).unwrap_or(1) {
+        let most = self.scenario.random.choice([1, 3, usize::MAX]).unwrap_or(1);
+        self.deliver(index, most);
+    }
+
+    fn deliver(&mut self, index: usize, most: usize) {
+        for _ in 0..most {
             let channel = &mut self.broker.channels[index];
             let next = (!channel.closed).then(|| self.broker.queue.deliver(channel.id));
             let Some(delivery) = next.flatten() else { return };

@@ -36,7 +36,7 @@ pub(super) struct WorkerId {
 }
 
 pub(super) struct Replica {
-    rules: Arc<Rules>,
+    pub(super) rules: Arc<Rules>,
     isolation: Arc<Isolation>,
     pub(super) budget: Budget,
     unpacked: Budget,
@@ -55,6 +55,7 @@ pub(super) enum Leaving {
 pub(super) struct Driver {
     pub(super) id: WorkerId,
     pub(super) machine: Worker,
+    pub(super) stalls: Stalls,
     pub(super) channel: Option<usize>,
     alarm: Option<Time>,
     /// Since when it has been stopping with no call running.
@@ -110,10 +111,11 @@ impl World {
         let id = WorkerId { replica: index, number: self.workers_made };
         let Replica { rules, isolation, budget, unpacked, workers, .. } = &mut self.replicas[index];
         let admission = Admission::new(None, budget.clone(), unpacked.clone(), isolation.clone());
+        let stalls = Stalls::default();
         let (queue, meters) = (Queue::from("q"), QueueMeters::unrecorded());
-        let machine = Worker::new(rules.clone(), queue, meters, admission, Stalls::default());
+        let machine = Worker::new(rules.clone(), queue, meters, admission, stalls.clone());
         let (channel, alarm, stopping, hoarding, idle) = Default::default();
-        workers.push(Driver { id, machine, channel, alarm, stopping, hoarding, idle });
+        workers.push(Driver { id, machine, stalls, channel, alarm, stopping, hoarding, idle });
         self.advance(id, None)
     }
 
