@@ -5,14 +5,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Connector;
 use crate::{
     Error, ErrorKind,
     amqp::{Channel, Connection, Inbox, OnBlocked},
-    util::lock,
+    util::{after, lock},
 };
 
 /// Callers that ask this soon after a failed round share its error, so that a hundred workers do
@@ -67,14 +67,18 @@ impl Link {
         self.connection().await?.channel(capacity).await
     }
 
-    /// Does one job on a channel of its own, so that a refusal harms nothing else.
+    /// Does one job on a channel of its own, so that a refusal harms nothing else. At the
+    /// connection's limit of channels, jobs wait in turn.
     pub(crate) async fn with_channel<T>(
         &self,
         job: impl AsyncFnOnce(&Channel) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let limit = self.connector.settings.timeout;
-        let whole = async { job(&self.channel(1).await?.0).await };
-        tokio::time::timeout(limit, whole).await.map_err(|_| Error::unanswered(limit))?
+        let (deadline, late) = (after(Instant::now(), limit), |_| Error::unanswered(limit));
+        let connection = timeout_at(deadline, self.connection()).await.map_err(late)??;
+        let slot = connection.brief_slot(deadline).await?;
+        let work = async { job(&connection.channel_in(slot, 1).await?.0).await };
+        timeout_at(deadline, work).await.map_err(late)?
     }
 
     pub(crate) fn blocked(&self) -> Option<String> {

@@ -12,7 +12,7 @@ use lapin::{
     types::{FieldTable, ShortString},
 };
 
-use super::connection::call;
+use super::{connection::call, slots::Slot};
 use crate::{
     Error, ErrorKind,
     amqp::{
@@ -35,6 +35,7 @@ pub(crate) struct Channel {
     pub(super) call_limit: Duration,
     /// lapin cancels a consumer whose handle is dropped. Their deliveries come through the inbox.
     pub(super) consumers: Mutex<Vec<lapin::Consumer>>,
+    pub(super) _slot: Slot,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -6,14 +6,22 @@ use std::{
     time::Duration,
 };
 
+use backon::{ExponentialBuilder, Retryable};
+use futures::FutureExt;
 use lapin::{
     AsyncTcpStream, ConnectionProperties,
     uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo, SASLMechanism},
 };
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, timeout},
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::runtime::{Kit, Pipe};
+use super::{
+    runtime::{Kit, Pipe},
+    slots::{Slot, Slots},
+};
 use crate::{
     Error, ErrorKind,
     amqp::{
@@ -23,11 +31,17 @@ use crate::{
             socket::{Liveness, Route, Socket},
         },
     },
-    util::lock,
+    util::{after, lock},
 };
 
 /// How long the broker has to answer a close before the socket is dropped.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+
+/// The pauses while a channel's slot is free but its number is not.
+const UNTIL_CLOSED: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(1))
+    .with_max_delay(Duration::from_millis(100))
+    .without_max_times();
 
 pub(crate) struct Login<'a> {
     pub(crate) username: &'a str,
@@ -52,6 +66,7 @@ pub(crate) struct Tuning {
 pub(crate) struct Connection {
     lapin: lapin::Connection,
     socket: Arc<Socket>,
+    slots: Slots,
     call_limit: Duration,
     thread_finished: CancellationToken,
     _release: DropGuard,
@@ -91,19 +106,36 @@ impl Connection {
         socket
             .heartbeat
             .get_or_init(|| Duration::from_secs(lapin.configuration().heartbeat().into()));
-        Ok(Self { lapin, socket, call_limit: tuning.call_limit, thread_finished, _release })
+        let slots = Slots::new(lapin.configuration().channel_max());
+        Ok(Self { lapin, socket, slots, call_limit: tuning.call_limit, thread_finished, _release })
     }
 
-    /// Opens a channel whose inbox has room for at least `capacity` events.
+    /// Opens a channel whose inbox has room for at least `capacity` events. It fails at once if
+    /// channels that were opened this way have used up the connection's limit.
     pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
-        let opened =
-            call(&self.socket.liveness, self.call_limit, self.lapin.create_channel()).await;
-        let lapin = opened.inspect_err(|error| {
-            // No queue has a part in this, so silence means that the connection itself is stuck.
-            if error.kind() == ErrorKind::Timeout && self.blocked().is_none() {
-                self.socket.kill(error.clone());
-            }
-        })?;
+        let deadline = after(Instant::now(), self.call_limit);
+        let slot = self.socket.liveness.unless_ended(self.slots.lasting(deadline)).await?;
+        self.channel_in(slot, capacity).await
+    }
+
+    /// Waits in turn for room for a channel that will soon be closed again.
+    pub(crate) async fn brief_slot(&self, deadline: Instant) -> Result<Slot, Error> {
+        self.socket.liveness.unless_ended(self.slots.brief(deadline)).await
+    }
+
+    pub(crate) async fn channel_in(
+        &self,
+        slot: Slot,
+        capacity: usize,
+    ) -> Result<(Channel, Inbox), Error> {
+        // A dropped channel gives up its slot at once, but lapin keeps its number until the broker
+        // has answered the close, and does not tell when that is.
+        let lapin = (|| self.create_channel())
+            .retry(UNTIL_CLOSED)
+            .sleep(sleep)
+            .when(|error| error.is_none() && Instant::now() < slot.deadline)
+            .await
+            .map_err(|error| error.unwrap_or_else(|| self.slots.none_came_free()))?;
         let (events, receiver) = mpsc::channel(capacity);
         let liveness = Arc::new(Liveness::default());
         let budget = Arc::default();
@@ -120,9 +152,28 @@ impl Connection {
                 frame_max,
                 call_limit: self.call_limit,
                 consumers: Mutex::default(),
+                _slot: slot,
             },
             inbox,
         ))
+    }
+
+    /// Fails with `None` if lapin has no number free.
+    async fn create_channel(&self) -> Result<lapin::Channel, Option<Error>> {
+        let create = self.lapin.create_channel().map(|created| match created {
+            Err(error) if matches!(error.kind(), lapin::ErrorKind::ChannelsLimitReached) => {
+                Ok(None)
+            }
+            created => created.map(Some),
+        });
+        let created = call(&self.socket.liveness, self.call_limit, create).await;
+        let created = created.inspect_err(|error| {
+            // No queue has a part in this, so silence means that the connection itself is stuck.
+            if error.kind() == ErrorKind::Timeout && self.blocked().is_none() {
+                self.socket.kill(error.clone());
+            }
+        })?;
+        created.ok_or(None)
     }
 
     pub(crate) async fn update_secret(&self, secret: &str) -> Result<(), Error> {
@@ -178,12 +229,8 @@ pub(super) async fn call<T>(
     limit: Duration,
     call: impl Future<Output = lapin::Result<T>>,
 ) -> Result<T, Error> {
-    liveness.check()?;
-    let answer = tokio::select! {
-        biased;
-        answer = timeout(limit, call) => answer.map_err(|_| Error::unanswered(limit))?,
-        cause = liveness.ended() => return Err(cause),
-    };
+    let answer = timeout(limit, call).map(|answer| answer.map_err(|_| Error::unanswered(limit)));
+    let answer = liveness.unless_ended(answer).await?;
     answer.map_err(|error| liveness.check().err().unwrap_or_else(|| from_lapin(&error)))
 }
 

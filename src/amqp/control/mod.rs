@@ -4,3 +4,4 @@ pub(super) mod channel;
 pub(super) mod connection;
 mod declare;
 mod runtime;
+mod slots;

@@ -59,6 +59,19 @@ impl Liveness {
         self.signal.cancelled().await;
         self.cause.wait().clone()
     }
+
+    /// The result of `work`, or the cause if the end comes first.
+    pub(in crate::amqp) async fn unless_ended<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        self.check()?;
+        tokio::select! {
+            biased;
+            result = work => result,
+            cause = self.ended() => Err(cause),
+        }
+    }
 }
 
 pub(in crate::amqp) struct Route {

@@ -1,6 +1,7 @@
 //! URLs, failover, TLS, credentials, and what a connection withstands.
 
 mod blocked_threads;
+mod channel_limit;
 mod credentials;
 mod failover;
 #[cfg(any(feature = "aws-lc-rs", feature = "ring"))]
