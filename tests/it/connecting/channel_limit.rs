@@ -37,5 +37,6 @@ async fn a_container_with_more_workers_than_channels_is_told_the_limit_and_a_rem
     let text = refused.as_ref().unwrap_err().to_string();
     assert!(text.contains("fewer `consumers`"), "{text}");
     assert_fails(refused, ErrorKind::InvalidSettings, "limit of 6 channels (channel_max)");
-    start(3).await.unwrap();
+    let _container = start(3).await.unwrap();
+    assert_eq!(rabbit.consumers("a").await + rabbit.consumers("b").await, 6);
 }
