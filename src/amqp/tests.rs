@@ -1,6 +1,6 @@
 //! Channels on a real broker.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures::FutureExt;
 use harness::{PATIENCE, Rabbit, eventually, json, within};
@@ -8,7 +8,10 @@ use harness::{PATIENCE, Rabbit, eventually, json, within};
 use super::*;
 use crate::ErrorKind;
 
-pub(super) async fn connect(rabbit: &Rabbit, heartbeat: Duration) -> Connection {
+pub(super) const TUNING: Tuning =
+    Tuning { heartbeat: PATIENCE, frame_max: None, channel_max: None, call_limit: PATIENCE };
+
+pub(super) async fn connect(rabbit: &Rabbit, tuning: Tuning) -> Connection {
     let address = rabbit.address();
     let endpoint = Endpoint { host: address.ip().to_string(), port: address.port() };
     let login = Login {
@@ -18,14 +21,13 @@ pub(super) async fn connect(rabbit: &Rabbit, heartbeat: Duration) -> Connection 
         external: false,
         connection_name: "test",
     };
-    let tuning = Tuning { heartbeat, frame_max: None, channel_max: None, call_limit: PATIENCE };
     let open = Connection::open(&endpoint, None, login, tuning, Arc::new(|_| {}));
     within(PATIENCE, open).await.unwrap()
 }
 
 async fn setup() -> (Rabbit, Connection) {
     let rabbit = Rabbit::shared().await;
-    let connection = connect(&rabbit, PATIENCE).await;
+    let connection = connect(&rabbit, TUNING).await;
     rabbit.declare_classic("classic").await;
     rabbit.declare_quorum("quorum").await;
     (rabbit, connection)

@@ -3,5 +3,7 @@
 pub(super) mod channel;
 pub(super) mod connection;
 mod declare;
+#[cfg(test)]
+mod lapin_tests;
 mod runtime;
 mod slots;

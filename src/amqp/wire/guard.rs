@@ -315,7 +315,6 @@ pub(crate) fn split_stream(stream: &[u8], step: usize) -> Split {
 #[cfg(test)]
 mod tests {
     use bytes::{BufMut, BytesMut};
-    use lapin::protocol::parse_class;
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
@@ -395,18 +394,5 @@ mod tests {
             *at.get_mut(&mut bytes) = byte;
             prop_assert_eq!(split_stream(&bytes, step), split_stream(&bytes, bytes.len()));
         }
-    }
-
-    #[test]
-    fn a_close_text_cut_inside_a_character_does_not_reach_lapin() {
-        let mut out = BytesMut::new();
-        Frames { out: &mut out, channel: 1, frame_max: 0 }.method(CHANNEL_CLOSE, |out| {
-            out.put_u16(404);
-            put_short(out, b"no queue '\xC3");
-            out.put_u32(0);
-        });
-        let forwarded = split_stream(&out, 64).forwarded;
-        assert!(parse_class(&out[PREFIX..]).is_err());
-        assert!(parse_class(&forwarded[PREFIX..]).is_ok());
     }
 }
