@@ -113,7 +113,7 @@ async fn giving_up_on_a_fetch_ends_the_channel_and_returns_the_message() {
     // Its answer cannot reach an inbox of another channel.
     let (_other, mut silent) = connection.channel(1).await.unwrap();
     assert!(channel.get(&mut silent, "classic").now_or_never().is_none());
-    assert_eq!(within(PATIENCE, channel.ended()).await.kind(), ErrorKind::Connection);
+    assert_eq!(channel.check().unwrap_err().kind(), ErrorKind::Connection);
     assert_eq!(rabbit.receive("classic").await.data, b"held");
     drop(channel);
     connection.channel(1).await.unwrap();
@@ -128,7 +128,7 @@ async fn a_single_active_quorum_queue_refuses_a_fetch_as_in_use() {
     let (channel, mut inbox) = connection.channel(1).await.unwrap();
     let error = channel.get(&mut inbox, "single").await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InUse, "{error}");
-    assert_eq!(within(PATIENCE, channel.ended()).await.kind(), ErrorKind::InUse);
+    assert_eq!(channel.check().unwrap_err().kind(), ErrorKind::InUse);
     connection.channel(1).await.unwrap();
 }
 
@@ -155,7 +155,7 @@ async fn only_a_quorum_queue_on_4_3_cancels_a_consumer_at_its_own_timeout() {
         rabbit.publish(queue, "held").await;
         assert_eq!(delivery(&mut inbox).await.message.body, "held");
         if queue == "quorum" && channel.broker_version() >= (4, 3) {
-            assert_eq!(within(PATIENCE, inbox.next()).await.unwrap(), ChannelEvent::Cancelled(1));
+            assert_eq!(within(PATIENCE, inbox.next()).await.unwrap(), ChannelEvent::Cancelled);
         }
     }
 }

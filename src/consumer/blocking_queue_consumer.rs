@@ -118,7 +118,7 @@ impl BlockingQueueConsumer {
         loop {
             match self.early.take().or_else(|| self.buffer.try_next()) {
                 Some(ChannelEvent::Delivered(inbound)) => return Ok(Some(inbound)),
-                Some(ChannelEvent::Cancelled(_)) => {
+                Some(ChannelEvent::Cancelled) => {
                     self.cancelled = true;
                     let causes = "its queue was deleted, its node is down, or it timed out";
                     let text = format_args!("the broker cancelled the consumer: {causes}");

@@ -103,7 +103,7 @@ impl<'a> Reader<'a> {
     }
 
     fn take(&mut self, event: ChannelEvent, page: &mut Vec<Inbound>) -> Result<(), Error> {
-        ensure!(!matches!(event, ChannelEvent::Cancelled(_)), NotFound, "the queue is gone");
+        ensure!(!matches!(event, ChannelEvent::Cancelled), NotFound, "the queue is gone");
         if let ChannelEvent::Delivered(inbound) = event {
             self.delivered = inbound.envelope.tag;
             self.largest_body = self.largest_body.max(inbound.message.body.len());

@@ -258,7 +258,7 @@ impl ChannelTask {
             }
             ChannelEvent::Returned(inbound) => self.ledger.returned(&inbound),
             ChannelEvent::Delivered(inbound) => self.ledger.replied(inbound.message),
-            ChannelEvent::Cancelled(_) | ChannelEvent::Got(_) => {}
+            ChannelEvent::Cancelled | ChannelEvent::Got(_) => {}
         }
     }
 

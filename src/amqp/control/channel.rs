@@ -61,12 +61,6 @@ impl Channel {
         self.liveness.check()
     }
 
-    /// Resolves with the cause when the channel has ended, without keeping it open.
-    pub(crate) fn ended(&self) -> impl Future<Output = Error> + use<> {
-        let liveness = Arc::clone(&self.liveness);
-        async move { liveness.ended().await }
-    }
-
     /// Charges later deliveries to `budget`, and spills the bodies that would take it past half.
     /// A channel keeps the first budget that it is given.
     pub(crate) fn limit_bytes(&self, budget: &Budget) {

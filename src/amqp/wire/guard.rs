@@ -66,8 +66,8 @@ pub(crate) enum ChannelEvent {
         multiple: bool,
         accepted: bool,
     },
-    /// The broker has cancelled the consumer with this number.
-    Cancelled(u32),
+    /// The broker has cancelled a consumer.
+    Cancelled,
 }
 
 /// Takes what the guard finds, in the order of the stream.
@@ -179,7 +179,7 @@ impl Guard {
                 );
             }
             BASIC_CANCEL => {
-                sink.event(channel, ChannelEvent::Cancelled(consumer_number(input.short()?)));
+                sink.event(channel, ChannelEvent::Cancelled);
                 sink.forward(frame);
             }
             CHANNEL_CLOSE => {

@@ -19,7 +19,7 @@ impl Link {
     pub(crate) async fn declare(&self, declaration: &Declaration) -> Result<(), Error> {
         match declaration {
             Declaration::Exchange(exchange) => {
-                self.channel(1).await?.0.declare_exchange(exchange).await
+                self.with_channel(async |channel| channel.declare_exchange(exchange).await).await
             }
             Declaration::Queue(queue) => self.declare_bound(queue, None).await.map(drop),
             Declaration::Binding(binding) => self.bind(std::slice::from_ref(binding)).await,
@@ -122,7 +122,9 @@ impl Link {
         let (name, mut guess) = (queue.name(), Guess::new(queue, known));
         if queue.is_temporary() {
             // It would end with a spare connection, and no one else can have declared it.
-            self.channel(1).await?.0.declare_queue(name, &guess.declaration()).await?;
+            let properties = guess.declaration();
+            self.with_channel(async |channel| channel.declare_queue(name, &properties).await)
+                .await?;
             return Ok(guess.facts());
         }
         let may_differ = known.is_none() && queue.has_additions();
@@ -155,11 +157,8 @@ impl Link {
     }
 
     async fn bind(&self, bindings: &[Binding]) -> Result<(), Error> {
-        if !bindings.is_empty() {
-            let (channel, _inbox) = self.channel(1).await?;
-            for binding in bindings {
-                channel.bind(binding, true).await?;
-            }
+        for binding in bindings {
+            self.with_channel(async |channel| channel.bind(binding, true).await).await?;
         }
         Ok(())
     }

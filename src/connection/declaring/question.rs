@@ -45,11 +45,11 @@ impl Link {
     }
 
     async fn ask_on_new_channel(&self, queue: &str, question: Question<'_>) -> Result<(), Error> {
-        let (channel, _inbox) = self.channel(1).await?;
-        match question {
+        self.with_channel(async |channel| match question {
             Question::Exists => channel.inspect_queue(queue).await.map(drop),
             Question::Declare(properties) => channel.declare_queue(queue, properties).await,
             Question::Type => channel.ask_queue_type(queue).await,
-        }
+        })
+        .await
     }
 }

@@ -179,7 +179,7 @@ impl Supervisor {
 /// Gives the queue's name, and whether messages wait in it.
 async fn probe(context: Arc<QueueContext>) -> (String, bool) {
     let name = context.queue.name();
-    let counts = async { context.link.channel(1).await?.0.inspect_queue(name).await }.await;
+    let counts = context.link.with_channel(async |channel| channel.inspect_queue(name).await).await;
     // A user who may not inspect the queue has only the busy workers to go by.
     let backlog = counts
         .map_or_else(|error| error.kind() == ErrorKind::AccessRefused, |(waiting, _)| waiting > 0);

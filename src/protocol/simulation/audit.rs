@@ -147,7 +147,12 @@ impl Audit {
         let guilty = matches!(scenario.messages[message].behaviour, Behaviour::Hopeless)
             || record.crashes > 0
             || record.killed_alone >= 3;
-        let doomed = !scenario.unlimited && count >= 16 && !scenario.messages[message].inherited;
+        // Deploys alone use up a limit only where one consumer must take a whole buffer each time.
+        let charged = scenario.queue.single_active
+            || scenario.has_fault(Fault::is_abrupt)
+            || scenario.messages.iter().any(|message| message.behaviour == Behaviour::Killer);
+        let doomed =
+            !scenario.unlimited && charged && count >= 16 && !scenario.messages[message].inherited;
         check!(guilty || doomed, "{message} was parked, though it never failed");
         Ok(())
     }

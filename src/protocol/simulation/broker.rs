@@ -157,12 +157,12 @@ impl World {
                 self.broker.queue.consume(id, consumer, prefetch);
             }
             Request::Cancel { consumer } => {
-self.broker.queue.cancel(id, consumer);
-// A classic queue's channel delivers what is in transit, ahead of its answer.
-if self.scenario.queue.kind == Kind::Classic {
-self.deliver(channel, usize::MAX);
-}
-}
+                self.broker.queue.cancel(id, consumer);
+                // A classic queue's channel delivers what is in transit, ahead of its answer.
+                if self.scenario.queue.kind == Kind::Classic {
+                    self.deliver(channel, usize::MAX);
+                }
+            }
             Request::Census => {
                 let blind = self.scenario.regression == Some(Regression::NarrowRestart);
                 reply = Reply::Census(Some(Census {

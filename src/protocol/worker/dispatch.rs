@@ -94,7 +94,7 @@ impl Worker {
             || (self.stop.is_none()
                 && !session.has_waiting()
                 && consumer.is_some_and(|consumer| {
-                    usize::from(consumer.prefetch) >= size || session.will_widen()
+                    usize::from(consumer.prefetch) >= size || session.will_widen(size)
                 }));
         (ready.len() >= size || !can_grow || self.out.is_due(after(first.arrived, wait), now))
             .then_some(size)

@@ -88,17 +88,13 @@ impl Worker {
             return self.session.iter_mut().for_each(|session| session.patient = true);
         }
         // The next channel must be able to gather all that this one returns. If the two consumers
-        // together would hold more, a consumer of 1 stands between them.
-        let prefetch = if wanted <= self.room(session) { wanted } else { 1 };
+        // together would hold more, and less will not do, a consumer of 1 stands between them.
+        let (possible, least) = (wanted.min(session.room()), self.prefetch.least());
+        let enough = possible >= least && (current < least || possible >= wanted - wanted / 4);
+        let prefetch = if enough { possible } else { 1 };
         if prefetch != current {
             self.replace_consumer(prefetch, true);
         }
-    }
-
-    /// How many more deliveries an ordered worker may take.
-    pub(super) fn room(&self, session: &Session) -> u16 {
-        let capacity = usize::from(self.prefetch.most()) + 1;
-        u16::try_from(capacity.saturating_sub(session.acks.unsettled())).unwrap_or(u16::MAX)
     }
 
     /// If the buffer holds more than it should: whether nothing at all is leaving it.
@@ -149,11 +145,8 @@ impl Worker {
 
     pub(super) fn take_census(&mut self, census: Option<Census>, now: Instant) {
         let Some(session) = &self.session else { return };
-        // A channel that was lost while it took them singly has turned them, whatever the risk.
-        let bearable = if session.number > 1 { Risk::High } else { Risk::Low };
         let singly = self.prefetch.least() == 1 && session.acks.unsettled() < GATHERED_SINGLY;
-        let gathering = (session.risk <= Some(bearable) && !session.fragile)
-            .then(|| if singly { 1 } else { self.room(session) });
+        let gathering = session.may_gather().then(|| if singly { 1 } else { session.room() });
         let wide = session.subscription.consumer().is_some_and(|consumer| consumer.prefetch > 1);
         let Some(session) = &mut self.session else { return };
 
@@ -199,8 +192,22 @@ impl Session {
         spare.len()
     }
 
-    /// Whether a prefetch of 1 is only the first step.
-    pub(super) fn will_widen(&self) -> bool {
-        self.risk == Some(Risk::Low) && self.returned == Returned::Taken
+    /// How many more deliveries an ordered worker may take.
+    pub(super) fn room(&self) -> u16 {
+        u16::try_from(self.capacity.saturating_sub(self.acks.unsettled())).unwrap_or(u16::MAX)
+    }
+
+    /// Whether to take the other returned messages, though that charges them all. A worker that has
+    /// lost a channel may have turned them, and their order comes first.
+    pub(super) fn may_gather(&self) -> bool {
+        let bearable = if self.number > 1 { Risk::High } else { Risk::Low };
+        self.risk <= Some(bearable) && !self.fragile
+    }
+
+    /// Whether the prefetch is about to grow to `wanted`.
+    pub(super) fn will_widen(&self, wanted: usize) -> bool {
+        self.risk == Some(Risk::Low)
+            && self.returned == Returned::Taken
+            && usize::from(self.room()) >= wanted
     }
 }

@@ -31,6 +31,8 @@ pub(super) struct Session {
     pub(super) facts: QueueFacts,
     pub(super) limit: DeliveryLimit,
     expedite: bool,
+    /// The most that an ordered worker holds.
+    pub(super) capacity: usize,
     pub(super) subscription: Subscription,
     /// The prefetch of its first consumer, until that has been asked for.
     pub(super) first_prefetch: Option<u16>,
@@ -87,6 +89,7 @@ impl Session {
             facts,
             limit,
             expedite: rules.expedite,
+            capacity: usize::from(prefetch.most()) + 1,
             subscription: Subscription::default(),
             first_prefetch: Some(if starts_wide { prefetch.most() } else { 1 }),
             acks: Acks::default(),
@@ -144,7 +147,7 @@ impl Session {
             self.buffer.push(unsettled, expedited);
         }
         if self.returned != Returned::Taken {
-            let full = self.acks.unsettled() > prefetch.most().into();
+            let full = self.acks.unsettled() >= self.capacity;
             self.set_returned(self.returned.delivered(redelivered, risk, full, now));
         }
     }

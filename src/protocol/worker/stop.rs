@@ -34,6 +34,9 @@ enum Calls {
     Buffered,
     /// The batches that are being gathered, full or not, in the slots that are free now.
     Gathered,
+    /// The one delivery of a worker that has left other returned messages in the queue. Returning
+    /// it would either put it behind them, or bring them all nearer to the delivery limit.
+    Head,
     None,
 }
 
@@ -47,12 +50,15 @@ impl Stop {
     }
 
     pub(super) fn allows_calls(&self, session: &Session) -> bool {
-        match self.calls {
-            Calls::Buffered => {
-                session.subscription.consumer().is_none() && !session.subscription.is_busy()
-            }
-            calls => calls == Calls::Gathered,
-        }
+        let unsubscribed =
+            session.subscription.consumer().is_none() && !session.subscription.is_busy();
+        self.calls == Calls::Gathered || (self.drains(session) && unsubscribed)
+    }
+
+    /// Whether what waits for its first call is to get it.
+    fn drains(&self, session: &Session) -> bool {
+        self.finishes_buffer()
+            || (self.calls == Calls::Head && session.returned == Returned::Left && !session.fragile)
     }
 
     /// The deliveries that go back to the queue, if the worker holds `held` now.
@@ -70,7 +76,7 @@ impl Worker {
         let calls = match (finish_buffered, self.rules.batch) {
             (true, _) => Calls::Buffered,
             (false, Some(_)) => Calls::Gathered,
-            (false, None) => Calls::None,
+            (false, None) => Calls::Head,
         };
         let stop = Stop { since: now, calls, handed_back: 0, held_at_end: None, consumed: false };
         self.stop.get_or_insert(stop);
@@ -79,10 +85,15 @@ impl Worker {
     pub(super) fn wind_down(&mut self, now: Instant) {
         let (Some(stop), Some(session)) = (&mut self.stop, &mut self.session) else { return };
         let stuck = self.stalls.any() || self.admission.circuit_open();
-        if stop.calls == Calls::Gathered || stuck || session.returned.is_unsorted() {
-            stop.leave_buffer();
+        if session.returned == Returned::Uncounted && !session.may_gather() {
+            session.returned = Returned::Left;
         }
-        if !stop.finishes_buffer() {
+        if stuck || session.returned.is_unsorted() {
+            stop.leave_buffer();
+        } else if stop.calls == Calls::Gathered {
+            stop.calls = Calls::Head;
+        }
+        if !stop.drains(session) {
             self.end_trials(|trial| trial.suspect.is_none(), now);
         }
         if self.session.as_ref().is_some_and(|session| !session.subscription.is_busy())
@@ -130,7 +141,9 @@ impl Worker {
     /// Returns whether every call and disposition has ended, and none is to come.
     fn finish_work(&mut self, now: Instant) -> bool {
         let (Some(stop), Some(session)) = (&mut self.stop, &mut self.session) else { return false };
-        if stop.finishes_buffer() && (session.has_waiting() || !self.schedule.is_empty()) {
+        let retrying = stop.finishes_buffer() && !self.schedule.is_empty();
+        let uncalled = session.has_waiting() || !self.schedule.ready().is_empty();
+        if retrying || (stop.drains(session) && uncalled) {
             return false;
         }
         if !self.rules.is_ordered()
@@ -155,7 +168,6 @@ impl Worker {
     }
 
     fn close(&mut self, now: Instant) {
-        let room = self.session.as_ref().map_or(0, |session| self.room(session));
         let (Some(stop), Some(session)) = (&mut self.stop, &mut self.session) else { return };
         let held = session.acks.unfinished();
         stop.held_at_end.get_or_insert(held);
@@ -167,7 +179,7 @@ impl Worker {
         let prefetch = if session.returned != Returned::Taken && held > 0 {
             // Alone, what it holds would go back behind the returned messages that it has not
             // taken.
-            Some(room.max(1))
+            Some(session.room().max(1))
         } else {
             (linger && harmless).then_some(1)
         };

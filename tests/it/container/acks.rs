@@ -33,7 +33,7 @@ async fn acks_are_written_while_the_next_call_is_stuck() {
 }
 
 #[tokio::test]
-async fn a_stuck_key_holds_up_no_ack_while_a_single_active_consumer_widens() {
+async fn a_stuck_key_holds_up_no_ack_of_a_single_active_consumer() {
     let ((rabbit, broker), script) = (setup().await, Script::new());
     let queue = Queue::classic("q").single_active_consumer();
     fill(&rabbit, &broker, queue, ["first", "hold", "a", "b"]).await;

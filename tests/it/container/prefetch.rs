@@ -1,27 +1,21 @@
 //! The prefetch opens gradually, and order holds while it does.
 
-use std::collections::HashSet;
-
 use harness::{Fields, Proxy, Rabbit, eventually, lapin::options::*};
 use rabbit_listener::{AckMode, Queue};
 
 use super::script::*;
 use crate::support::{ms, setup};
 
-/// Each prefetch that a channel has had, in order. A later consumer of 1 only nudges the queue.
+/// The prefetch of each consumer of `q`, in order.
 fn widths(proxy: &Proxy) -> Vec<u16> {
-    let (mut width, mut widths, mut channels) = (0, Vec::new(), HashSet::new());
+    let (mut width, mut widths) = (0, Vec::new());
     for frame in proxy.frames() {
         match frame.fields {
             Fields::Qos { prefetch, global } => {
                 assert!(!global, "quorum queues have no global prefetch");
                 width = prefetch;
             }
-            Fields::Consume { .. }
-                if channels.insert((frame.connection, frame.channel)) || width > 1 =>
-            {
-                widths.push(width)
-            }
+            Fields::Consume { queue, .. } if queue == "q" => widths.push(width),
             _ => {}
         }
     }
@@ -57,12 +51,23 @@ async fn a_fast_listener_opens_the_prefetch_from_1_to_250() {
 }
 
 #[tokio::test]
-async fn the_first_delivery_opens_it_to_the_users_prefetch() {
+async fn the_users_prefetch_holds_from_the_start_where_no_limit_can_be_reached() {
+    for queue in [Queue::classic("q"), Queue::quorum("q")] {
+        let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
+        fill(&rabbit, &broker, queue, ["hold"; 30]).await;
+        let _container = script.on(&broker, "q").prefetch(20).start().await.unwrap();
+        until_ready(&rabbit, "q", 10).await;
+        assert_eq!(widths(&proxy), [20]);
+    }
+}
+
+#[tokio::test]
+async fn the_first_delivery_opens_it_to_the_users_prefetch_where_one_can() {
     let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
-    fill(&rabbit, &broker, Queue::classic("q"), ["hold"; 30]).await;
+    fill(&rabbit, &broker, Queue::quorum("q").plain(), ["hold"; 30]).await;
     let _container = script.on(&broker, "q").prefetch(20).start().await.unwrap();
     eventually("the buffer is full", || async { rabbit.ready("q").await <= 10 }).await;
-    until_consumers(&rabbit, "q", 1).await;
+    until_sent(&proxy, "basic.cancel", 1).await;
 
     assert_eq!(widths(&proxy), [1, 20]);
     // The delivery that the first consumer took is the only one beyond the prefetch.
@@ -80,10 +85,10 @@ async fn a_listener_that_has_not_proved_fast_gets_what_its_calls_need() {
 }
 
 #[tokio::test]
-async fn suspects_come_one_at_a_time_until_a_fresh_message_does() {
+async fn messages_that_have_used_half_of_a_limit_come_one_at_a_time_until_a_fresh_one_does() {
     let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
-    fill(&rabbit, &broker, Queue::quorum("q"), numbered("n", 0..5)).await;
-    crash_on(&rabbit, 5, 3).await;
+    fill(&rabbit, &broker, Queue::quorum("q").plain(), numbered("n", 0..5)).await;
+    crash_on(&rabbit, 5, 10).await;
     let _container = script.on(&broker, "q").prefetch(50).start().await.unwrap();
     script.handled.at_least(5).await;
     assert_eq!(widths(&proxy), [1]);
@@ -93,10 +98,10 @@ async fn suspects_come_one_at_a_time_until_a_fresh_message_does() {
 }
 
 #[tokio::test]
-async fn a_message_that_came_back_ten_times_is_parked_without_a_call() {
+async fn a_message_that_the_broker_is_about_to_delete_is_parked_without_a_call() {
     let ((rabbit, broker), script) = (setup().await, Script::new());
-    fill(&rabbit, &broker, Queue::quorum("q"), ["killer"]).await;
-    crash_on(&rabbit, 1, 10).await;
+    fill(&rabbit, &broker, Queue::quorum("q").plain(), ["killer"]).await;
+    crash_on(&rabbit, 1, 16).await;
     let container = script.start(&broker, "q").await;
 
     assert_eq!(rabbit.receive("q.dlq").await.data, b"killer");
@@ -122,7 +127,7 @@ async fn order_holds_while_widening(queue: Queue, standbys: bool) {
     assert!(widths(&proxy).iter().any(|&width| width > 1));
     let deliveries = proxy.received("basic.deliver");
     let taken_over = deliveries.iter().any(|frame| frame.connection != deliveries[0].connection);
-    assert_eq!(taken_over, standbys);
+    assert!(!taken_over);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -136,18 +141,18 @@ async fn order_holds_while_widening_on_a_quorum_queue() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn order_holds_while_a_single_active_consumer_widens() {
+async fn a_single_active_consumer_keeps_order() {
     order_holds_while_widening(Queue::classic("q").single_active_consumer(), false).await;
     order_holds_while_widening(Queue::quorum("q").single_active_consumer(), false).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn order_holds_while_widening_with_a_standby_on_a_classic_queue() {
+async fn no_standby_takes_over_on_a_classic_queue() {
     order_holds_while_widening(Queue::classic("q").single_active_consumer(), true).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn order_holds_while_widening_with_a_standby_on_a_quorum_queue() {
+async fn no_standby_takes_over_on_a_quorum_queue() {
     order_holds_while_widening(Queue::quorum("q").single_active_consumer(), true).await;
 }
 
@@ -219,24 +224,4 @@ async fn an_exclusive_consumer_starts_wide_and_never_lets_go() {
     let _container = script.on(&broker, "q").exclusive(true).start().await.unwrap();
     assert_eq!(script.handled.at_least(600).await, bodies);
     assert_eq!((widths(&proxy), proxy.sent("basic.cancel").len()), (vec![250], 0));
-}
-
-#[tokio::test]
-async fn a_listener_that_turns_slow_hands_its_buffer_back_in_order() {
-    let ((rabbit, proxy, broker), script) = (proxied().await, Script::new());
-    fill(&rabbit, &broker, Queue::classic("q"), numbered("n", 0..1000)).await;
-    let _container = script.start(&broker, "q").await;
-    script.handled.at_least(1000).await;
-    until_width(&proxy, 250).await;
-
-    let bodies = numbered("hold", 0..40);
-    rabbit.publish_many("q", &bodies).await;
-    until_ready(&rabbit, "q", 0).await;
-    // This is the slowness under test: a buffer counts as hoarded after 3 s.
-    tokio::time::sleep(ms(3200)).await;
-    script.release_one();
-    eventually("the buffer is back", || async { rabbit.ready("q").await >= 30 }).await;
-
-    script.release();
-    assert_eq!(script.handled.at_least(1040).await[1000..], bodies);
 }

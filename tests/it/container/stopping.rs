@@ -10,13 +10,10 @@ use rabbit_listener::{
 use super::script::*;
 use crate::support::{Seen, builder, ms, setup, until_state};
 
-/// Waits until `count` deliveries have passed the proxy and the prefetch has opened.
+/// Waits until `count` deliveries have passed the proxy.
 async fn until_buffered(proxy: &Proxy, count: usize) {
-    eventually("the buffer is full", || async {
-        proxy.received("basic.deliver").len() == count
-            && !proxy.received("basic.cancel-ok").is_empty()
-    })
-    .await;
+    eventually("the buffer is full", || async { proxy.received("basic.deliver").len() == count })
+        .await;
 }
 
 #[tokio::test]

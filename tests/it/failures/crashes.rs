@@ -86,17 +86,3 @@ async fn a_killer_is_parked_alone_under_a_delivery_limit_of_three() {
     assert_only_the_killer(&parked);
     assert!(aborts <= 3, "{aborts}");
 }
-
-#[tokio::test]
-async fn a_classic_queue_keeps_a_killer_and_everything_behind_it() {
-    let rabbit = Rabbit::shared().await;
-    rabbit.declare_classic("orders").await;
-    rabbit.publish_many("orders", ["abort", "tea"]).await;
-
-    for _ in 0..12 {
-        assert_eq!(worker(&rabbit, "").remaining_lines().await, ["abort 1"]);
-    }
-
-    super::until_ready(&rabbit, "orders", 2).await;
-    assert!(!rabbit.exists("orders.dlq").await);
-}

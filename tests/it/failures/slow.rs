@@ -120,29 +120,27 @@ async fn a_slow_listener_buffers_nothing_and_leaves_the_backlog_to_a_later_repli
     assert!(by_fast.len() > 150, "{}", by_fast.len());
 }
 
-/// The listener is fast for 20 messages, slow for 9, and then fast again.
+/// The listener is fast for 20 messages, slow for 9, and then fast again. With nobody else to take
+/// its buffer, giving that back could only break the order.
 async fn turns_slow(rabbit: &Rabbit) {
     rabbit.publish_many("orders", numbers(0..200)).await;
-    let (_container, seen) = slow_for(&connect(rabbit.url()).await, 20..29).await;
-
-    seen.at_least(20).await;
-    until_ready(rabbit, "orders", 0).await;
-    eventually("the buffer is back", || async { rabbit.ready("orders").await > 150 }).await;
+    let proxy = rabbit.proxy();
+    let (_container, seen) = slow_for(&connect(proxy.url()).await, 20..29).await;
 
     eventually("all are handled", || async { distinct(seen.all()).len() == 200 }).await;
     assert_eq!(seen.all(), numbers(0..200));
+    assert_eq!(proxy.received("basic.deliver").len(), 200);
 }
 
 #[tokio::test]
-async fn a_listener_that_turns_slow_hands_its_buffer_back_to_a_quorum_queue_in_order() {
+async fn a_sole_listener_that_turns_slow_keeps_its_buffer_and_its_order_on_a_quorum_queue() {
     let rabbit = Rabbit::shared().await;
-    // Without a limit, RabbitMQ 3.13 requeues at the back.
-    rabbit.declare("orders", json!({ "x-queue-type": "quorum", "x-delivery-limit": 20 })).await;
+    rabbit.declare_quorum("orders").await;
     turns_slow(&rabbit).await;
 }
 
 #[tokio::test]
-async fn a_listener_that_turns_slow_hands_its_buffer_back_to_an_auto_delete_queue_in_order() {
+async fn a_sole_listener_that_turns_slow_keeps_its_buffer_and_its_order_on_an_auto_delete_queue() {
     let rabbit = Rabbit::shared().await;
     let options = QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
     let channel = rabbit.channel().await;

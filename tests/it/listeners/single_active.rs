@@ -1,8 +1,6 @@
-//! Queues with a single active consumer, which hand over at each cancel.
+//! Queues with a single active consumer, which hands over when it leaves.
 
 use harness::json;
-
-use futures::future::join_all;
 
 use super::*;
 use crate::support::ms;
@@ -26,13 +24,13 @@ async fn a_backlog_is_finished_by(containers: usize, in_flight: usize) {
 }
 
 #[tokio::test]
-async fn a_backlog_keeps_flowing_when_the_prefetch_opens() {
+async fn a_backlog_keeps_flowing() {
     a_backlog_is_finished_by(1, 1).await;
     a_backlog_is_finished_by(1, 4).await;
 }
 
 #[tokio::test]
-async fn a_backlog_keeps_flowing_when_the_prefetch_opens_beside_a_standby() {
+async fn a_backlog_keeps_flowing_beside_a_standby() {
     a_backlog_is_finished_by(2, 1).await;
 }
 
@@ -62,18 +60,8 @@ async fn a_single_active_consumer_keeps_order(kind: &str) {
     let seen = Seen::new();
     let start = || on_queue(&broker).state(seen.clone()).handler(work).start();
     let containers = [start().await.unwrap(), start().await.unwrap()];
-    // An older classic queue gives a message that arrives just after a cancel straight to the next
-    // consumer, ahead of its backlog. So there, nothing is published while the consumers change.
-    let all_at_once = kind == "classic" && rabbit.version().await < (4, 2, 0);
-    if all_at_once {
-        join_all(containers.iter().map(|container| container.pause())).await;
-        publish(&rabbit, 0..400).await;
-        join_all(containers.iter().map(|container| container.resume())).await;
-    }
     for round in 0..4 {
-        if !all_at_once {
-            publish(&rabbit, round * 100..(round + 1) * 100).await;
-        }
+        publish(&rabbit, round * 100..(round + 1) * 100).await;
         seen.at_least(round as usize * 200 + 20).await;
         let container = &containers[round as usize % 2];
         container.pause().await;
