@@ -7,7 +7,7 @@ use super::{
 };
 
 /// Makes a [`Handler`] of a plain function, which runs with its extractors on tokio's blocking
-/// threads. There, blocking I/O or heavy computation cannot stall heartbeats or acks.
+/// threads. There, blocking I/O or heavy computation cannot stall acks or other tasks.
 ///
 /// A thread cannot be aborted. After a timeout the function runs on, perhaps beside its own retry,
 /// and its result is ignored. A long one should look at [`Delivery::is_cancelled`] to notice a

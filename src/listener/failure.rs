@@ -30,7 +30,7 @@ pub(crate) enum Action {
     Unavailable,
     /// The batch failed as a whole, and this item may be innocent.
     TryAlone,
-    /// It has been returned so often that the broker is about to delete it. There was no call.
+    /// No call can finish it: it kills the process, or the broker is about to delete it.
     Undeliverable,
     /// The circuit breaker has given up on it.
     SkipInProcess,

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 
 use crate::catalog;
-use crate::scenario::Scenario;
+use crate::peer::{Peer, Program};
+use crate::scenario::{Entry, Scenario};
 
 /// Runs the contestants interleaved, and prints medians, spreads and ratios.
 #[derive(Debug, Parser)]
@@ -21,6 +22,9 @@ pub struct Options {
     /// Only these peers (`spring`) or variants (`spring/direct`)
     #[arg(long, value_delimiter = ',')]
     peers: Vec<String>,
+    /// Another build of `ours`, such as a release's, to run beside each of its variants
+    #[arg(long)]
+    baseline: Option<PathBuf>,
     /// Multiplies the number of messages
     #[arg(long, default_value_t = 1.0, default_value_if("quick", "true", "0.1"))]
     scale: f64,
@@ -62,6 +66,11 @@ impl Options {
             entries.retain(|entry| {
                 self.peers.is_empty() || self.peers.iter().any(|name| entry.is_named(name))
             });
+            if let Some(path) = &self.baseline {
+                let peer = Peer { name: "baseline", program: Program::Built(Box::leak(path.as_path().into())) };
+                let ours = entries.iter().filter(|entry| entry.peer.name == "ours");
+                entries.extend(ours.map(|entry| Entry { peer, ..*entry }).collect::<Vec<_>>());
+            }
             entries.iter_mut().for_each(|entry| entry.scale(self.scale));
         }
         Ok(selected)

@@ -18,6 +18,8 @@ pub enum Program {
     Cargo(&'static str),
     /// A Maven project. One process is warmed up, and serves all rounds of a scenario.
     Java { folder: &'static str, options: &'static [&'static str] },
+    /// A program that has been built elsewhere.
+    Built(&'static Path),
 }
 
 /// The `bench` folder.
@@ -45,6 +47,7 @@ impl Program {
             Self::Java { folder, .. } => command
                 .args(["mvn", "--quiet", "--batch-mode", "compile", "dependency:copy-dependencies"])
                 .current_dir(root().join(folder)),
+            Self::Built(_) => return Ok(()),
         };
         // The standard output is kept for the tables.
         let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
@@ -55,6 +58,7 @@ impl Program {
     pub fn command(self) -> Command {
         match self {
             Self::Cargo(package) => Command::new(target().join("release").join(package)),
+            Self::Built(path) => Command::new(path),
             Self::Java { folder, options } => {
                 let mut java = Command::new("java");
                 java.args(options)
