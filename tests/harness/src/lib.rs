@@ -37,7 +37,8 @@ pub use lapin;
 pub use node::{Node, NodeConfig};
 pub use proxy::{Direction, Fields, Frame, Proxy, Trigger, refused_url};
 pub use rabbit::{
-    ChannelInfo, ConnectionInfo, ConsumerInfo, Permissions, QueueInfo, Rabbit, User, table,
+    ChannelInfo, ConnectionInfo, ConsumerInfo, DeadConsumer, Permissions, QueueInfo, Rabbit, User,
+    table,
 };
 pub use raw::{FRAME_MAX, RawClient, RawMessage, RawProperties, RawTable};
 pub use secure::SecureRabbit;

@@ -128,6 +128,12 @@ impl Proxy {
         self.once(Direction::ToBroker, method, Action::StallBefore)
     }
 
+    /// Once: stalls the next connection on which the broker sends `method`, holding that frame
+    /// back.
+    pub fn stall_before_receiving(&self, method: &str) -> Trigger {
+        self.once(Direction::ToClient, method, Action::StallBefore)
+    }
+
     /// Starts or stops discarding the broker's publisher confirms, acks and nacks alike.
     pub fn drop_confirms(&self, drop: bool) {
         self.state().drop_confirms = drop;

@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use futures::StreamExt;
 use lapin::{
-    BasicProperties, Channel, Confirmation, PublisherConfirm,
+    BasicProperties, Channel, Confirmation, Consumer, PublisherConfirm,
     message::Delivery,
     options::{BasicGetOptions, BasicPublishOptions},
 };
@@ -13,6 +14,20 @@ use crate::eventually;
 
 /// How many publishes may await their confirms at once.
 const WINDOW: usize = 2_000;
+
+/// A subscription that keeps whatever it is given.
+#[derive(Debug)]
+pub struct DeadConsumer {
+    channel: Channel,
+    deliveries: Consumer,
+}
+
+impl DeadConsumer {
+    /// Closes its channel, which returns its messages.
+    pub async fn close(self) {
+        expect("close a channel", self.channel.close(200, "".into())).await;
+    }
+}
 
 impl Rabbit {
     /// Sends one persistent message to a queue. Like every publish here, it waits for the
@@ -94,6 +109,31 @@ impl Rabbit {
         let what = format!("a message in {queue}");
         eventually(&what, || async { self.ready(queue).await > 0 }).await;
         self.get(queue).await.expect("nobody else takes the message")
+    }
+
+    /// Subscribes a channel that never settles anything, as a dead consumer's does. It ends with
+    /// [`DeadConsumer::close`].
+    pub async fn dead_consumer(&self, queue: &str, prefetch: u16) -> DeadConsumer {
+        let (what, channel) = (format!("consume {queue}"), self.channel().await);
+        expect(&what, channel.basic_qos(prefetch, Default::default())).await;
+        let (options, arguments) = Default::default();
+        let call = channel.basic_consume(queue.into(), "".into(), options, arguments);
+        let deliveries = expect(&what, call).await;
+        DeadConsumer { channel, deliveries }
+    }
+
+    /// Has the first `count` messages of a queue delivered and returned, `times` over. The queue
+    /// must have no other consumer.
+    pub async fn return_messages(&self, queue: &str, count: u16, times: usize) {
+        for _ in 0..times {
+            let mut consumer = self.dead_consumer(queue, count).await;
+            for _ in 0..count {
+                let next = consumer.deliveries.next();
+                expect(&format!("receive from {queue}"), async { next.await.transpose() }).await;
+            }
+            consumer.close().await;
+            eventually("the consumer to go", || async { self.consumers(queue).await == 0 }).await;
+        }
     }
 }
 

@@ -22,6 +22,7 @@ use self::client::Client;
 pub use self::{
     admin::{Permissions, User},
     inspect::{ChannelInfo, ConnectionInfo, ConsumerInfo, QueueInfo},
+    messages::DeadConsumer,
     topology::table,
 };
 use crate::{
