@@ -5,6 +5,7 @@ mod support;
 mod connecting;
 mod container;
 mod failures;
+mod fleet;
 mod idempotency;
 mod listeners;
 mod messages;

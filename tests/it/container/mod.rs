@@ -1,6 +1,6 @@
 //! The container: starting, consuming, failing, recovering and stopping.
 
-mod script;
+pub(crate) mod script;
 
 mod acks;
 mod copies;

@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -21,24 +21,25 @@ use tokio::{sync::Semaphore, time::sleep};
 use crate::support::{Seen, builder, connect, ms};
 
 /// Well below the limits of 25 and 30 s that a hang would run into.
-pub(super) const PROMPT: Duration = Duration::from_secs(15);
-pub(super) const HOUR: Duration = Duration::from_secs(3600);
+pub(crate) const PROMPT: Duration = Duration::from_secs(15);
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug)]
-pub(super) struct Call {
-    pub(super) body: String,
-    pub(super) redelivered: bool,
-    pub(super) attempt: u32,
-    pub(super) at: Instant,
+pub(crate) struct Call {
+    pub(crate) body: String,
+    pub(crate) redelivered: bool,
+    pub(crate) attempt: u32,
+    pub(crate) at: Instant,
 }
 
 /// Obeys the first word of each body, and succeeds if it does not know the word.
 #[derive(Clone)]
-pub(super) struct Script {
-    pub(super) calls: Seen<Call>,
+pub(crate) struct Script {
+    pub(crate) calls: Seen<Call>,
     /// The bodies of the calls that succeeded.
-    pub(super) handled: Seen<String>,
+    pub(crate) handled: Seen<String>,
     gate: Arc<Semaphore>,
+    pace: Arc<Mutex<Option<Duration>>>,
 }
 
 #[async_trait]
@@ -47,10 +48,16 @@ impl MessageListener for Script {
         let body = delivery.to_text()?.into_owned();
         let (redelivered, attempt) = (delivery.redelivered(), delivery.attempt());
         self.calls.push(Call { body: body.clone(), redelivered, attempt, at: Instant::now() });
-        match body.split(' ').next().unwrap_or_default() {
+        let pace = *self.pace.lock().unwrap();
+        if let Some(pace) = pace {
+            sleep(pace).await;
+        }
+        let mut words = body.split(' ');
+        match words.next().unwrap_or_default() {
             "hold" => self.gate.acquire().await.map_or((), |permit| permit.forget()),
             "linger" => delivery.cancelled().await,
             "slow" => sleep(ms(5)).await,
+            "take" => sleep(ms(words.next().unwrap().parse().unwrap())).await,
             "fail" => return Err(Failure::retry("it failed")),
             "flaky" if attempt == 1 => return Err(Failure::retry("it failed once")),
             "permanent" => return Err(Failure::permanent("it is hopeless")),
@@ -68,12 +75,17 @@ impl MessageListener for Script {
 }
 
 impl Script {
-    pub(super) fn new() -> Self {
-        Self { calls: Seen::new(), handled: Seen::new(), gate: Arc::new(Semaphore::new(0)) }
+    pub(crate) fn new() -> Self {
+        Self {
+            calls: Seen::new(),
+            handled: Seen::new(),
+            gate: Arc::new(Semaphore::new(0)),
+            pace: Arc::default(),
+        }
     }
 
     /// A container for this listener.
-    pub(super) fn on(
+    pub(crate) fn on(
         &self,
         broker: &Broker,
         queue: impl Into<Queue>,
@@ -82,7 +94,7 @@ impl Script {
     }
 
     /// Starts a container with the default settings.
-    pub(super) async fn start(
+    pub(crate) async fn start(
         &self,
         broker: &Broker,
         queue: impl Into<Queue>,
@@ -90,39 +102,44 @@ impl Script {
         self.on(broker, queue).start().await.unwrap()
     }
 
+    /// From now on every call takes this much longer.
+    pub(crate) fn set_pace(&self, pace: impl Into<Option<Duration>>) {
+        *self.pace.lock().unwrap() = pace.into();
+    }
+
     /// Ends the oldest `hold`.
-    pub(super) fn release_one(&self) {
+    pub(crate) fn release_one(&self) {
         self.gate.add_permits(1);
     }
 
     /// From now on `hold`, `requeue` and `unavailable` succeed.
-    pub(super) fn release(&self) {
+    pub(crate) fn release(&self) {
         self.gate.close();
     }
 
-    pub(super) fn called(&self) -> Vec<String> {
+    pub(crate) fn called(&self) -> Vec<String> {
         self.calls.all().into_iter().map(|call| call.body).collect()
     }
 
     /// Sends a message to `queue`, and waits until it has been handled.
-    pub(super) async fn expect_flow(&self, rabbit: &Rabbit, queue: &str) {
+    pub(crate) async fn expect_flow(&self, rabbit: &Rabbit, queue: &str) {
         let body = format!("probe {}", self.calls.len());
         rabbit.publish(queue, &body).await;
         self.until_handled(&body).await;
     }
 
-    pub(super) async fn until_handled(&self, body: &str) {
+    pub(crate) async fn until_handled(&self, body: &str) {
         let what = format!("{body:?} is handled");
         eventually(&what, || async { self.handled.all().iter().any(|seen| seen == body) }).await;
     }
 }
 
 /// Like [`setup`](crate::support::setup), through a proxy.
-pub(super) async fn proxied() -> (Rabbit, Proxy, Broker) {
+pub(crate) async fn proxied() -> (Rabbit, Proxy, Broker) {
     proxied_with(|_| {}).await
 }
 
-pub(super) async fn proxied_with(
+pub(crate) async fn proxied_with(
     adjust: impl FnOnce(&mut BrokerSettings),
 ) -> (Rabbit, Proxy, Broker) {
     let rabbit = Rabbit::shared().await;
@@ -134,7 +151,7 @@ pub(super) async fn proxied_with(
 }
 
 /// Declares a queue and fills it.
-pub(super) async fn fill(
+pub(crate) async fn fill(
     rabbit: &Rabbit,
     broker: &Broker,
     queue: Queue,
@@ -144,58 +161,58 @@ pub(super) async fn fill(
     rabbit.publish_many(queue.name(), bodies).await;
 }
 
-pub(super) fn numbered(word: &str, numbers: Range<usize>) -> Vec<String> {
+pub(crate) fn numbered(word: &str, numbers: Range<usize>) -> Vec<String> {
     numbers.map(|number| format!("{word} {number}")).collect()
 }
 
 /// One retry with no wait to speak of, and then parking.
-pub(super) fn one_retry() -> RetryPolicy {
+pub(crate) fn one_retry() -> RetryPolicy {
     RetryPolicy::default().in_process([ms(1)])
 }
 
-pub(super) async fn stop_promptly(container: &ListenerContainer) -> StopReport {
+pub(crate) async fn stop_promptly(container: &ListenerContainer) -> StopReport {
     within(PROMPT, container.stop()).await
 }
 
 /// Finished, returned and abandoned.
-pub(super) fn counts(report: StopReport) -> (u64, u64, u64) {
+pub(crate) fn counts(report: StopReport) -> (u64, u64, u64) {
     (report.finished, report.returned, report.abandoned)
 }
 
 /// How many messages a queue has once its consumers are gone.
-pub(super) async fn left(rabbit: &Rabbit, queue: &str) -> u32 {
+pub(crate) async fn left(rabbit: &Rabbit, queue: &str) -> u32 {
     until_consumers(rabbit, queue, 0).await;
     rabbit.ready(queue).await
 }
 
 /// Stops the container, and counts what it has left in its first queue.
-pub(super) async fn left_by(rabbit: &Rabbit, container: &ListenerContainer) -> u32 {
+pub(crate) async fn left_by(rabbit: &Rabbit, container: &ListenerContainer) -> u32 {
     stop_promptly(container).await;
     left(rabbit, &container.health().queues[0].queue).await
 }
 
-pub(super) async fn until_ready(rabbit: &Rabbit, queue: &str, count: u32) {
+pub(crate) async fn until_ready(rabbit: &Rabbit, queue: &str, count: u32) {
     let what = format!("{queue} has {count} messages");
     eventually(&what, || async { rabbit.ready(queue).await == count }).await;
 }
 
-pub(super) async fn until_consumers(rabbit: &Rabbit, queue: &str, count: u32) {
+pub(crate) async fn until_consumers(rabbit: &Rabbit, queue: &str, count: u32) {
     let what = format!("{queue} has {count} consumers");
     eventually(&what, || async { rabbit.consumers(queue).await == count }).await;
 }
 
-pub(super) async fn until_sent(proxy: &Proxy, method: &str, count: usize) {
+pub(crate) async fn until_sent(proxy: &Proxy, method: &str, count: usize) {
     let what = format!("{count} of {method} are sent");
     eventually(&what, || async { proxy.sent(method).len() >= count }).await;
 }
 
 /// The arguments of each frame of one method that the library has sent.
-pub(super) fn sent(proxy: &Proxy, method: &str) -> Vec<Fields> {
+pub(crate) fn sent(proxy: &Proxy, method: &str) -> Vec<Fields> {
     proxy.sent(method).into_iter().map(|frame| frame.fields).collect()
 }
 
 /// Skips to the first event that `pick` takes.
-pub(super) async fn next_event<T>(
+pub(crate) async fn next_event<T>(
     events: &mut (impl Stream<Item = Event> + Unpin),
     pick: impl Fn(Event) -> Option<T>,
 ) -> T {
@@ -204,7 +221,7 @@ pub(super) async fn next_event<T>(
 }
 
 /// Waits until a worker has lost its subscription and has got another, and returns the cause.
-pub(super) async fn until_recovered(
+pub(crate) async fn until_recovered(
     events: &mut (impl Stream<Item = Event> + Unpin),
 ) -> rabbit_listener::Error {
     let cause = next_event(events, |event| match event {
@@ -217,11 +234,11 @@ pub(super) async fn until_recovered(
     cause
 }
 
-pub(super) fn header(message: &lapin::message::Delivery, name: &str) -> Option<AMQPValue> {
+pub(crate) fn header(message: &lapin::message::Delivery, name: &str) -> Option<AMQPValue> {
     message.properties.headers().as_ref()?.inner().get(name).cloned()
 }
 
-pub(super) fn text_header(message: &lapin::message::Delivery, name: &str) -> String {
+pub(crate) fn text_header(message: &lapin::message::Delivery, name: &str) -> String {
     match header(message, name) {
         Some(AMQPValue::LongString(text)) => String::from_utf8(text.as_bytes().to_vec()).unwrap(),
         other => panic!("header {name} is {other:?}"),
@@ -229,12 +246,12 @@ pub(super) fn text_header(message: &lapin::message::Delivery, name: &str) -> Str
 }
 
 #[track_caller]
-pub(super) fn assert_mentions(text: impl std::fmt::Display, part: &str) {
+pub(crate) fn assert_mentions(text: impl std::fmt::Display, part: &str) {
     assert!(text.to_string().contains(part), "{part:?} is not in: {text}");
 }
 
 /// Waits until the last error of the container's first queue mentions `cause`.
-pub(super) async fn until_trouble(container: &ListenerContainer, cause: &str) -> Trouble {
+pub(crate) async fn until_trouble(container: &ListenerContainer, cause: &str) -> Trouble {
     let trouble = || container.health().queues.remove(0).last_error;
     eventually(&format!("the last error mentions {cause:?}"), || async {
         trouble().is_some_and(|trouble| trouble.error.contains(cause))

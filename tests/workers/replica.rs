@@ -1,0 +1,89 @@
+//! One replica of a service on `q`, which obeys the first line of each body.
+//!
+//! | line | the call |
+//! |---|---|
+//! | `abort` | kills the process |
+//! | `hold …` | waits until a line has come on the process's input |
+//! | `take <ms> …` | sleeps |
+//!
+//! It prints `begin <line>` and `end <line>` round each call, `health <state> <last error>` at each
+//! change, and its warnings.
+//!
+//! `SETTINGS` holds its container's settings as TOML. `SHAPE` may be `keyed`, which orders by the
+//! last word of the line, `batch`, or `neighbour`, which adds a container on that queue.
+
+use std::{env, io, sync::LazyLock, time::Duration};
+
+use rabbit_listener::{Broker, BrokerSettings, Delivery, ListenerContainer};
+use tokio::{sync::Semaphore, time::sleep};
+
+static GATE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(0));
+
+fn first_line(delivery: &Delivery) -> String {
+    let line = delivery.body().split(|&byte| byte == b'\n').next().unwrap_or_default();
+    String::from_utf8_lossy(line).into_owned()
+}
+
+async fn handle(delivery: Delivery) {
+    let line = first_line(&delivery);
+    println!("begin {line}");
+    let mut words = line.split(' ');
+    match words.next().unwrap_or_default() {
+        "abort" => std::process::abort(),
+        "hold" => _ = GATE.acquire().await,
+        "take" => sleep(Duration::from_millis(words.next().unwrap().parse().unwrap())).await,
+        _ => {}
+    }
+    println!("end {line}");
+}
+
+async fn handle_batch(deliveries: Vec<Delivery>) {
+    for delivery in deliveries {
+        handle(delivery).await;
+    }
+}
+
+async fn print_health(container: &ListenerContainer) {
+    let mut printed = String::new();
+    loop {
+        let queue = container.health().queues.remove(0);
+        let error = queue.last_error.map(|trouble| trouble.error).unwrap_or_default();
+        let line = format!("health {:?} {error}", queue.state);
+        if line != printed {
+            println!("{line}");
+            printed = line;
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::WARN).init();
+    let mut settings = BrokerSettings::from(env::var("AMQP_URL")?);
+    settings.connect_timeout = harness::PATIENCE;
+    let broker = Broker::connect(settings).await?;
+    let builder = || ListenerContainer::builder(&broker);
+
+    let shape = env::var("SHAPE")?;
+    let _neighbour = match shape.as_str() {
+        "neighbour" => Some(builder().queue("neighbour").handler(handle).start().await?),
+        _ => None,
+    };
+    let builder = builder().settings(toml::from_str(&env::var("SETTINGS")?)?).queue("q");
+    let key = |delivery: &Delivery| first_line(delivery).rsplit(' ').next().map(str::to_owned);
+    let builder = match shape.as_str() {
+        "keyed" => builder.order_by(key).handler(handle),
+        "batch" => builder.batch_handler(handle_batch),
+        _ => builder.handler(handle),
+    };
+    let container = builder.start().await?;
+
+    // The end of its input means that its test is gone.
+    let input = tokio::task::spawn_blocking(|| io::stdin().lines().for_each(|_| GATE.close()));
+    tokio::select! {
+        report = container.run_until(input) => { report?; }
+        () = print_health(&container) => {}
+    }
+    Ok(())
+}
