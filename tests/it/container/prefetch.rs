@@ -4,7 +4,7 @@ use harness::{Fields, Proxy, Rabbit, eventually, lapin::options::*};
 use rabbit_listener::{AckMode, Queue};
 
 use super::script::*;
-use crate::support::{ms, setup};
+use crate::support::setup;
 
 /// The prefetch of each consumer of `q`, in order.
 fn widths(proxy: &Proxy) -> Vec<u16> {

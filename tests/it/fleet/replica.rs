@@ -73,7 +73,7 @@ impl Replica {
 
     /// From now on `hold` succeeds.
     pub(super) fn release(&self) {
-        self.process.borrow_mut().tell("release");
+        self.process.borrow_mut().write_line("release");
     }
 
     pub(super) fn has_died(&self) -> bool {
