@@ -19,8 +19,8 @@ use crate::{
     Error, ErrorKind,
     amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox},
     error::ensure,
-    message::{DeliveryMode, Destination, Message},
-    protocol::{Event, MarkRequest, Subject},
+    message::{Destination, Message},
+    protocol::{Event, Forget, MarkRequest, Subject},
     retry::queues::crash_queue,
     topology::{Guess, Queue},
     util::Backoff,
@@ -78,7 +78,7 @@ impl Marks {
         }
     }
 
-    fn retract(&mut self, mut mark: Mark, forget: bool) {
+    fn retract(&mut self, mut mark: Mark, forget: Forget) {
         // At once, since the next call may be the one that kills the process.
         mark.ack();
         self.work.push(mark.remove(Arc::clone(&self.context), forget).map(|()| None).boxed());
@@ -97,7 +97,7 @@ impl Marks {
             let Some(Counted { id, marks, mark }) = self.work.next().await? else { continue };
             match (self.held.get_mut(&id), mark) {
                 (Some(place), mark) => *place = mark,
-                (None, Some(unwanted)) => self.retract(unwanted, false),
+                (None, Some(unwanted)) => self.retract(unwanted, Forget::No),
                 (None, None) => {}
             }
             return Some(Event::Counted { id, marks });
@@ -187,8 +187,8 @@ impl Mark {
         let (queue, tag) = (self.queue.name(), context.container.consumer.tag.as_str());
         let options = ConsumeOptions { queue, tag, prefetch: Some(1), ..Default::default() };
         self.channel.consume(options).await?;
-        let message = Message::default().with_delivery_mode(DeliveryMode::Persistent);
-        context.marks.send(Destination::queue(queue), message).await?;
+        // It is transient, since waiting for the disk would cost more than a restart can lose.
+        context.marks.send(Destination::queue(queue), Message::default()).await?;
         match self.inbox.next().await? {
             ChannelEvent::Delivered(inbound) => self.tag = Some(inbound.envelope.tag),
             _ => return Err(Error::new(ErrorKind::NotFound, "the queue was deleted")),
@@ -211,13 +211,13 @@ impl Mark {
 
     /// Leaves nothing of its own on the broker. If the ack may have been lost with its connection,
     /// or the mark may have come too late for one, only deleting the queue makes sure of that.
-    async fn remove(self, context: Arc<QueueContext>, forget: bool) {
+    async fn remove(self, context: Arc<QueueContext>, forget: Forget) {
         let name = self.queue.name();
-        let others = async || match self.channel.inspect_queue(name).await {
-            Ok((marks, consumers)) => marks > 0 || consumers > 1,
-            Err(_) => false,
-        };
-        if self.acked && !forget && others().await {
+        if self.acked
+            && forget != Forget::Yes
+            && let Ok((left, holders)) = self.channel.inspect_queue(name).await
+            && (holders > 1 || (left > 0 && forget == Forget::No))
+        {
             return;
         }
         let mut backoff = Backoff::default();

@@ -134,8 +134,17 @@ pub(crate) enum MarkRequest {
     Count { id: u64, subject: Subject },
     /// Count them, and hold one more under this id unless it is held already.
     Place { id: u64, subject: Subject },
-    /// Let go of the mark without leaving it. `forget` removes those that others have left, too.
-    Retract { id: u64, forget: bool },
+    /// Let go of the mark without leaving it.
+    Retract { id: u64, forget: Forget },
+}
+
+/// Whether a retraction also removes the marks that dead processes have left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Forget {
+    No,
+    /// Unless another worker holds one, and so may hold the killer.
+    IfLast,
+    Yes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

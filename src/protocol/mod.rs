@@ -26,8 +26,8 @@ pub(crate) use self::{
     admission::{Admission, Isolation},
     delivery_limit::DEFAULT_LIMIT,
     messages::{
-        Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, MarkRequest, Notice,
-        Reply, Request, Subject,
+        Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, Forget, MarkRequest,
+        Notice, Reply, Request, Subject,
     },
     rules::{KeyFn, Rules},
     schedule::Key,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Rules;
 use crate::listener::AckMode;
 
-const USUAL_LIMIT: u16 = 250;
+pub(super) const USUAL_LIMIT: u16 = 250;
 /// The buffer should hold about this much work, in seconds, and at most about this many bytes.
 const WORK: f64 = 1.0;
 const BYTES: usize = 8 << 20;

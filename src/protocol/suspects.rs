@@ -12,7 +12,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{MarkRequest, Subject, Unsettled};
+use super::{Forget, MarkRequest, Subject, Unsettled, prefetch::USUAL_LIMIT};
 
 /// How many suspects with no mark, and with one, a worker calls at once. Each takes a channel.
 const COMPANY: [usize; 2] = [128, 8];
@@ -80,7 +80,8 @@ impl Watch {
             let id = *self.mark.get_or_insert_with(next_id);
             return Some(MarkRequest::Place { id, subject: Subject::Queue });
         }
-        (due && !holding).then(|| self.retract(false))?
+        // The suspects have all run, so the crashes had another cause.
+        (due && !holding).then(|| self.retract(Forget::IfLast))?
     }
 
     pub(super) fn wake_at(&self) -> Option<Instant> {
@@ -97,14 +98,15 @@ impl Watch {
         self.mark == Some(id)
     }
 
-    /// A killer comes back at the head of its queue. So after `enough` harmless suspects there is
+    /// A killer comes back at the head of its queue. So after a few buffers of harmless suspects there is
     /// none, though a restarted classic queue calls its whole backlog redelivered.
-    pub(super) fn acquit(&mut self, enough: usize) -> Option<MarkRequest> {
+    pub(super) fn acquit(&mut self, prefetch: u16) -> Option<MarkRequest> {
         self.acquitted += 1;
-        (self.acquitted >= enough).then(|| self.retract(true))?
+        (self.acquitted >= 2 * usize::from(prefetch.max(USUAL_LIMIT)))
+            .then(|| self.retract(Forget::Yes))?
     }
 
-    pub(super) fn retract(&mut self, forget: bool) -> Option<MarkRequest> {
+    pub(super) fn retract(&mut self, forget: Forget) -> Option<MarkRequest> {
         let id = self.mark.take()?;
         *self = Self { latest: self.latest, ..Self::default() };
         Some(MarkRequest::Retract { id, forget })

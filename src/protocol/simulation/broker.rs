@@ -10,7 +10,7 @@ use super::{
     scenario::{Regression, Scenario},
     world::{Step, Verdict, World},
 };
-use crate::protocol::{Census, MarkRequest, Reply, Request, Settlement, Subject};
+use crate::protocol::{Census, Forget, MarkRequest, Reply, Request, Settlement, Subject};
 
 /// What a message has that was dead-lettered at RabbitMQ's default limit.
 const INHERITED_COUNT: u32 = 21;
@@ -229,8 +229,14 @@ impl World {
                 self.answer(channel, WorkerStep::Counted(id, marks));
             }
             MarkRequest::Retract { id, forget } => {
-                let subject = self.broker.channels[channel].marks.remove(&id);
-                subject.filter(|_| forget).into_iter().for_each(|subject| self.forget(subject));
+                let Some(subject) = self.broker.channels[channel].marks.remove(&id) else { return };
+                let mut held =
+                    self.broker.channels.iter().flat_map(|channel| channel.marks.values());
+                if forget == Forget::Yes
+                    || (forget == Forget::IfLast && !held.any(|it| *it == subject))
+                {
+                    self.forget(subject);
+                }
             }
         }
     }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use self::{session::Session, stop::Stop};
 use super::{
-    Action, Admission, Event, LongCall, MarkRequest, Notice, Reply, Request, Rules, Stalls,
+    Action, Admission, Event, Forget, LongCall, MarkRequest, Notice, Reply, Request, Rules, Stalls,
     Unsettled,
     prefetch::Prefetch,
     schedule::Schedule,
@@ -255,7 +255,7 @@ impl Worker {
         self.end_trials(|_| false, now);
         self.schedule.drain();
         let Some(mut session) = self.session.take() else { return };
-        self.out.mark(session.watch.retract(false));
+        self.out.mark(session.watch.retract(Forget::No));
         if timed_out {
             let oldest = session.acks.oldest();
             self.timed_out = oldest.map(|(tag, _)| Receipt { channel: session.number, tag });

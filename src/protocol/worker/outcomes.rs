@@ -8,8 +8,8 @@ use super::{POLL, Worker};
 use crate::{
     listener::{self, AckMode, Fault},
     protocol::{
-        Action, Call, Disposed, Disposition, Notice, Settlement, Unsettled, delivery_limit::Risk,
-        unsettled::Receipt,
+        Action, Call, Disposed, Disposition, Forget, Notice, Settlement, Unsettled,
+        delivery_limit::Risk, unsettled::Receipt,
     },
     retry::{Decision, Situation, Verdict},
     util::after,
@@ -227,7 +227,7 @@ impl Worker {
         self.schedule.release(unsettled);
         self.finish(unsettled.receipt, settlement);
         if let Some(session) = self.session.as_mut().filter(|_| unsettled.convicted) {
-            self.out.mark(session.watch.retract(true));
+            self.out.mark(session.watch.retract(Forget::Yes));
         }
     }
 

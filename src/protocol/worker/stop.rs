@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Worker, session::Session};
-use crate::protocol::{Disposition, Request, delivery_limit::Risk, returned::Returned};
+use crate::protocol::{Disposition, Forget, Request, delivery_limit::Risk, returned::Returned};
 
 /// With no delivery for this long after the broker was given room, none is in transit.
 const TRANSIT: Duration = Duration::from_millis(250);
@@ -190,7 +190,7 @@ impl Worker {
             }
             None => {
                 session.closing = true;
-                self.out.mark(session.watch.retract(false));
+                self.out.mark(session.watch.retract(Forget::No));
                 session.subscription.ask(Request::Close { linger: linger && !stop.consumed })
             }
         };

@@ -9,7 +9,7 @@ use super::{POLL, Worker};
 use crate::{
     listener::AckMode,
     protocol::{
-        Call, MarkRequest, Notice, Subject, Unsettled,
+        Call, Forget, MarkRequest, Notice, Subject, Unsettled,
         suspects::{CRASHES_ALONE, Company, Stage, Trial},
     },
     util::after,
@@ -169,9 +169,10 @@ impl Worker {
     pub(super) fn end_trial(&mut self, id: u64, succeeded: bool) {
         let Some(index) = self.trials.iter().position(|trial| trial.id == id) else { return };
         self.trials.remove(index);
-        self.out.mark(MarkRequest::Retract { id, forget: succeeded });
+        let forget = if succeeded { Forget::Yes } else { Forget::No };
+        self.out.mark(MarkRequest::Retract { id, forget });
         if let Some(session) = self.session.as_mut().filter(|_| succeeded) {
-            self.out.mark(session.watch.acquit(2 * usize::from(self.prefetch.most())));
+            self.out.mark(session.watch.acquit(self.prefetch.most()));
         }
     }
 
@@ -179,7 +180,7 @@ impl Worker {
     pub(super) fn end_trials(&mut self, keep: impl Fn(&Trial) -> bool, now: Instant) {
         for trial in self.trials.extract_if(.., |trial| !keep(trial)) {
             if trial.is_under_way() {
-                self.out.mark(MarkRequest::Retract { id: trial.id, forget: false });
+                self.out.mark(MarkRequest::Retract { id: trial.id, forget: Forget::No });
             }
             if let Some(suspect) = trial.suspect {
                 self.schedule.retry_at(suspect, after(now, Duration::MAX));
