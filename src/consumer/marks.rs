@@ -216,7 +216,7 @@ impl Mark {
         if self.acked
             && forget != Forget::Yes
             && let Ok((left, holders)) = self.channel.inspect_queue(name).await
-            && (holders > 1 || (left > 0 && forget == Forget::No))
+            && (holders > 1 || !forget.covers(left))
         {
             return;
         }

@@ -55,6 +55,11 @@ impl DeliveryLimit {
         self.limit
     }
 
+    /// Whether any message may turn out to be one that a single return deletes.
+    pub(super) fn can_be_inherited(&self) -> bool {
+        self.limit.is_some() && self.deletes && self.counts_apart
+    }
+
     /// How often it has come back. A classic queue passes on whatever count the sender wrote.
     pub(super) fn returns(&self, delivery: &Delivery) -> u32 {
         if !self.quorum || !delivery.redelivered() {

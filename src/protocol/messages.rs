@@ -142,9 +142,20 @@ pub(crate) enum MarkRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Forget {
     No,
-    /// Unless another worker holds one, and so may hold the killer.
-    IfLast,
+    /// If there are no more than this, and no other worker holds one and so perhaps the killer.
+    UpTo(u32),
     Yes,
+}
+
+impl Forget {
+    /// Whether a queue that has `left` marks, and no other holder, is to be deleted.
+    pub(crate) fn covers(self, left: u32) -> bool {
+        match self {
+            Self::No => left == 0,
+            Self::UpTo(most) => left <= most,
+            Self::Yes => true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -39,6 +39,8 @@ pub(super) struct Watch {
     crashes: u32,
     /// The suspects that have run harmlessly since the last crash.
     acquitted: usize,
+    /// A message that was never returned has come since then, and returned ones are served first.
+    fresh: bool,
 }
 
 impl Watch {
@@ -51,6 +53,10 @@ impl Watch {
         self.latest = tag;
     }
 
+    pub(super) fn note_fresh(&mut self) {
+        self.fresh = true;
+    }
+
     /// Whether the suspect needs a mark of its own, once that is known. Either kind of queue lets
     /// three crashes pass, which may well be kills from outside.
     pub(super) fn needs_mark(&self, tag: u64, returns: u32) -> Option<bool> {
@@ -61,15 +67,12 @@ impl Watch {
         self.crashes
     }
 
-    /// Whether the queue is not known to have marks.
-    pub(super) fn is_clear(&self) -> bool {
-        self.crashes == 0
-    }
-
-    /// `oldest` is the lowest tag that is not settled, and `next_id` names a new mark.
+    /// `oldest` is the lowest tag that is not settled, `starved` says that the consumer has room
+    /// and gets nothing, and `next_id` names a new mark.
     pub(super) fn poll(
         &mut self,
         oldest: Option<u64>,
+        starved: bool,
         next_id: impl FnOnce() -> u64,
         now: Instant,
     ) -> Option<MarkRequest> {
@@ -80,8 +83,9 @@ impl Watch {
             let id = *self.mark.get_or_insert_with(next_id);
             return Some(MarkRequest::Place { id, subject: Subject::Queue });
         }
-        // The suspects have all run, so the crashes had another cause.
-        (due && !holding).then(|| self.retract(Forget::IfLast))?
+        // The suspects have all run, and none waits in the queue, so the crashes had another cause.
+        let forget = if self.fresh || starved { Forget::UpTo(self.crashes) } else { Forget::No };
+        (due && !holding).then(|| self.retract(forget))?
     }
 
     pub(super) fn wake_at(&self) -> Option<Instant> {
@@ -92,7 +96,9 @@ impl Watch {
     pub(super) fn counted(&mut self, id: u64, marks: Option<u32>, now: Instant) -> bool {
         if self.mark == Some(id) {
             let crashes = marks.unwrap_or(0);
-            self.acquitted = if crashes > self.crashes { 0 } else { self.acquitted };
+            if crashes > self.crashes {
+                (self.acquitted, self.fresh) = (0, false);
+            }
             (self.crashes, self.counted, self.counted_at) = (crashes, self.asked, Some(now));
         }
         self.mark == Some(id)

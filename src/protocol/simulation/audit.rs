@@ -1,17 +1,17 @@
 //! The invariants. The audit sees what the listener and the broker see, and of a machine only the
 //! workload that health shows.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use model::{ChannelId, Version};
 
 use super::{
     Time,
     replica::WorkerId,
-    scenario::{BYTE_BUDGET, Behaviour, Fault, LARGE, Listener, Scenario, number},
+    scenario::{BYTE_BUDGET, Behaviour, Fault, LARGE, Listener, Message, Scenario, number},
     world::{Verdict, World},
 };
-use crate::protocol::Call;
+use crate::protocol::{Call, Subject, Unsettled};
 
 const MOST_CRASHES: u32 = 10;
 /// A stop with no call running takes no longer, beside the time that the broker takes.
@@ -36,8 +36,6 @@ struct Record {
     renewals: u32,
     deleted: bool,
     crashes: u32,
-    /// How often its process was killed from outside while it ran alone.
-    killed_alone: u32,
 }
 
 struct Running {
@@ -50,10 +48,14 @@ struct Running {
 pub(super) struct Audit {
     records: Vec<Record>,
     running: Vec<Running>,
+    /// How often a process was killed from outside while it held a mark, and ran no other call.
+    killed_alone: BTreeMap<Subject, u32>,
     deletions: usize,
     /// Messages have used half of a limit that can be reached, and a channel has been lost since.
     /// From there on, keeping them from deletion comes before their order.
     near_limit: bool,
+    /// A stop has had to send messages to the back of the queue.
+    renewing: bool,
     pub(super) progressed: Time,
 }
 
@@ -62,8 +64,10 @@ impl Audit {
         Self {
             records: vec![Record::default(); scenario.messages.len()],
             running: Vec::new(),
+            killed_alone: BTreeMap::new(),
             deletions: 0,
             near_limit: false,
+            renewing: false,
             progressed: Time::ZERO,
         }
     }
@@ -105,7 +109,10 @@ impl Audit {
                 let unsortable = !scenario.queue.single_active
                     && scenario.messages.iter().any(|message| message.inherited)
                     && scenario.has_fault(Fault::is_abrupt);
-                let excused = self.near_limit || unsortable || self.records[message].set_aside;
+                let excused = self.near_limit
+                    || unsortable
+                    || self.records[message].set_aside
+                    || self.renewing;
                 if let Some(earlier) = overtaken.filter(|_| !excused) {
                     return Err(format!("{message} overtook {earlier}"));
                 }
@@ -127,7 +134,8 @@ impl Audit {
         }
     }
 
-    pub(super) fn set_aside(&mut self, message: usize) {
+    pub(super) fn set_aside(&mut self, message: usize, renewal: bool) {
+        self.renewing |= renewal;
         self.records[message].set_aside = true;
     }
 
@@ -138,15 +146,15 @@ impl Audit {
     pub(super) fn parked(
         &mut self,
         scenario: &Scenario,
-        message: usize,
-        count: u32,
+        unsettled: &Unsettled,
         now: Time,
     ) -> Verdict {
+        let (message, count) = (number(&unsettled.delivery), unsettled.delivery.delivery_count());
         let record = &mut self.records[message];
         (record.parked, self.progressed) = (true, now);
         let guilty = matches!(scenario.messages[message].behaviour, Behaviour::Hopeless)
             || record.crashes > 0
-            || record.killed_alone >= 3;
+            || self.killed_alone.get(&Subject::Message(unsettled.fingerprint())) >= Some(&3);
         // Deploys alone use up a limit only where one consumer must take a whole buffer each time.
         let charged = scenario.queue.single_active
             || scenario.has_fault(Fault::is_abrupt)
@@ -178,11 +186,10 @@ impl Audit {
         Ok(())
     }
 
-    pub(super) fn died(&mut self, replica: usize) {
-        let running: Vec<_> =
-            self.running.extract_if(.., |it| it.worker.replica == replica).collect();
-        if let [alone] = &running[..] {
-            self.records[alone.message].killed_alone += 1;
+    /// The process has ended, and had not taken back these marks.
+    pub(super) fn died(&mut self, replica: usize, marks: Vec<Subject>) {
+        if self.running.extract_if(.., |it| it.worker.replica == replica).count() <= 1 {
+            marks.into_iter().for_each(|mark| *self.killed_alone.entry(mark).or_default() += 1);
         }
     }
 
@@ -212,6 +219,9 @@ impl World {
             record.deleted = true;
             // On someone else's queue, no client can help what dead connections do to a count.
             let helpless = !scenario.unlimited && dropped && scenario.has_fault(Fault::is_abrupt);
+            // Nor can it help a message that one return deletes, if that is sent as its consumer leaves.
+            let Message { inherited, sent, .. } = scenario.messages[message as usize];
+            let helpless = helpless || (inherited && self.now - sent <= scenario.latency * 4);
             check!(record.handled || record.parked || helpless, "{message} was deleted");
         }
         self.audit.deletions = queue.deleted().len();

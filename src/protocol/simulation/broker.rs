@@ -232,8 +232,8 @@ impl World {
                 let Some(subject) = self.broker.channels[channel].marks.remove(&id) else { return };
                 let mut held =
                     self.broker.channels.iter().flat_map(|channel| channel.marks.values());
-                if forget == Forget::Yes
-                    || (forget == Forget::IfLast && !held.any(|it| *it == subject))
+                let left = self.broker.marks.get(&subject).copied().unwrap_or(0);
+                if forget == Forget::Yes || (!held.any(|it| *it == subject) && forget.covers(left))
                 {
                     self.forget(subject);
                 }

@@ -133,7 +133,14 @@ impl World {
         if workers.is_empty() {
             return;
         }
-        self.audit.died(index);
+        let marks = self
+            .broker
+            .channels
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| workers.iter().any(|driver| driver.id == it.worker));
+        let marks = marks.flat_map(|(channel, _)| self.marks_of(channel)).collect();
+        self.audit.died(index, marks);
         self.drop_connection(index, Duration::ZERO);
         self.within(RESTART, Step::Start { replica: index, process: true });
     }
@@ -352,7 +359,10 @@ impl World {
                 );
             }
             (Action::Dispose(unsettled, disposition), _) => {
-                self.audit.set_aside(number(&unsettled.delivery));
+                self.audit.set_aside(
+                    number(&unsettled.delivery),
+                    matches!(disposition, Disposition::Renew),
+                );
                 self.within(
                     latency * 2,
                     Step::Worker(id, WorkerStep::Stored(unsettled, disposition)),
@@ -403,6 +413,6 @@ impl World {
             self.publish(message);
             return Ok(());
         }
-        self.audit.parked(&self.scenario, message, unsettled.delivery.delivery_count(), self.now)
+        self.audit.parked(&self.scenario, unsettled, self.now)
     }
 }

@@ -90,14 +90,14 @@ impl Worker {
         };
         // A batch that cannot fill up does not wait: not for the budget, nor for a prefetch of 1.
         let consumer = session.subscription.consumer();
-        let can_grow = session.is_loading()
-            || (self.stop.is_none()
-                && !session.has_waiting()
-                && consumer.is_some_and(|consumer| {
-                    usize::from(consumer.prefetch) >= size || session.will_widen(size)
-                }));
-        (ready.len() >= size || !can_grow || self.out.is_due(after(first.arrived, wait), now))
-            .then_some(size)
+        let can_grow = self.stop.is_none()
+            && !session.has_waiting()
+            && consumer.is_some_and(|consumer| {
+                usize::from(consumer.prefetch) >= size || session.will_widen(size)
+            });
+        let waits =
+            session.is_loading() || (can_grow && !self.out.is_due(after(first.arrived, wait), now));
+        (ready.len() >= size || !waits).then_some(size)
     }
 
     /// Whether the next call has a suspect that needs a mark, once that is known.

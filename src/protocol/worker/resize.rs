@@ -10,7 +10,8 @@ use tokio::time::Instant;
 
 use super::{Worker, session::Session};
 use crate::protocol::{
-    Census, Request, Settlement, delivery_limit::Risk, prefetch::is_excess, returned::Returned,
+    Census, Request, Settlement, Unsettled, delivery_limit::Risk, prefetch::is_excess,
+    returned::Returned,
 };
 
 /// A buffer is hoarded once its head has waited this long, which is more than the default retries
@@ -81,7 +82,8 @@ impl Worker {
             _ => None,
         };
         let Some(wanted) = wanted.filter(|&wanted| wanted != current) else { return };
-        if !(self.rules.is_ordered() || session.fragile) {
+        let ordered = self.rules.is_ordered();
+        if !(ordered || session.fragile || session.limit.can_be_inherited()) {
             return self.replace_consumer(wanted, false);
         }
         if !session.is_at_limit() {
@@ -91,7 +93,13 @@ impl Worker {
         // together would hold more, and less will not do, a consumer of 1 stands between them.
         let (possible, least) = (wanted.min(session.room()), self.prefetch.least());
         let enough = possible >= least && (current < least || possible >= wanted - wanted / 4);
-        let prefetch = if enough { possible } else { 1 };
+        let prefetch = if !ordered {
+            wanted
+        } else if enough {
+            possible
+        } else {
+            1
+        };
         if prefetch != current {
             self.replace_consumer(prefetch, true);
         }
@@ -100,7 +108,8 @@ impl Worker {
     /// If the buffer holds more than it should: whether nothing at all is leaving it.
     fn hoarding(&mut self, now: Instant) -> Option<bool> {
         let session = self.session.as_ref()?;
-        let arrived = session.buffer.oldest()?.arrived;
+        let Unsettled { arrived, delivery, .. } = session.buffer.oldest()?;
+        let arrived = *arrived;
         let limit = if self.rules.is_pooled() { HOARDED / 3 } else { HOARDED };
         if !self.out.is_due(arrived + limit, now) {
             return None;
@@ -108,9 +117,11 @@ impl Worker {
         // Whoever sets a prefetch wants a buffer, as long as the calls are no slower than usual.
         let patience = if self.prefetch.is_constant() { self.slots.patience() } else { limit };
         let stuck = self.out.is_due(session.last_taken.max(arrived) + patience, now);
-        let prefetch = session.subscription.consumer().map_or(0, |consumer| consumer.prefetch);
-        let held = session.acks.unfinished().max(prefetch.into());
-        (stuck || is_excess(held, self.target()) || prefetch == 0).then_some(stuck)
+        let needed = session.subscription.consumer().is_some_and(|current| {
+            current.number == delivery.envelope().consumer
+                && !is_excess(current.prefetch.into(), self.target())
+        });
+        (stuck || !needed).then_some(stuck)
     }
 
     /// Takes the next step towards giving the buffer back, and returns whether it has.
@@ -132,7 +143,18 @@ impl Worker {
                 }
             }
         }
-        match session.subscription.consumer() {
+        let careful = session.limit.can_be_inherited();
+        let consumer = session.subscription.consumer();
+        let cancels = consumer.is_some_and(|current| {
+            (stuck && !session.facts.needs_consumer) || current.prefetch > target
+        });
+        if cancels && careful {
+            if !session.nothing_in_transit(&mut self.out, now) {
+                return false;
+            }
+            session.subscription.withhold();
+        }
+        match consumer {
             // A new consumer would only be given more to wait behind the same calls.
             Some(_) if stuck && !session.facts.needs_consumer => {
                 self.out.request(session.subscription.cancel());

@@ -1,6 +1,6 @@
 //! What a worker knows of one channel, and the deliveries on it that no call has touched.
 
-use std::{cmp::Reverse, collections::VecDeque, sync::Arc};
+use std::{cmp::Reverse, collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -23,6 +23,9 @@ use crate::{
     },
     topology::QueueFacts,
 };
+
+/// With no delivery for this long after the broker was given room, none is in transit.
+const TRANSIT: Duration = Duration::from_millis(250);
 
 pub(super) struct Session {
     /// Counts the worker's channels from 1.
@@ -146,6 +149,9 @@ impl Session {
             let expedited = self.expedite && unsettled.delivery.priority().is_expedited();
             self.buffer.push(unsettled, expedited);
         }
+        if !redelivered {
+            self.watch.note_fresh();
+        }
         if self.returned != Returned::Taken {
             let full = self.acks.unsettled() >= self.capacity;
             self.set_returned(self.returned.delivered(redelivered, risk, full, now));
@@ -207,6 +213,13 @@ impl Session {
             self.acks.unsettled() >= consumer.prefetch.into()
                 && self.acks.unsettled_of(consumer.number) >= consumer.prefetch.into()
         })
+    }
+
+    /// Whether every delivery that the broker has sent has arrived, as far as can be told.
+    pub(super) fn nothing_in_transit(&self, out: &mut Output, now: Instant) -> bool {
+        self.subscription.consumer().is_none()
+            || self.is_at_limit()
+            || out.is_due(self.last_credit + TRANSIT, now)
     }
 
     pub(super) fn flush_if_due(&mut self, out: &mut Output, now: Instant) {

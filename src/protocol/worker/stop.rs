@@ -11,8 +11,6 @@ use tokio::time::Instant;
 use super::{Worker, session::Session};
 use crate::protocol::{Disposition, Forget, Request, delivery_limit::Risk, returned::Returned};
 
-/// With no delivery for this long after the broker was given room, none is in transit.
-const TRANSIT: Duration = Duration::from_millis(250);
 /// How long the buffer of a worker that keeps no order waits for its calls.
 const BUFFER_KEPT: Duration = Duration::from_secs(1);
 
@@ -125,14 +123,14 @@ impl Worker {
                 return false;
             }
         }
-        if session.is_at_limit() {
+        if self.rules.is_ordered() && !careful && !session.is_at_limit() {
+            return true;
+        }
+        if careful || self.rules.is_ordered() || session.limit.can_be_inherited() {
             session.subscription.withhold();
-        } else if careful {
-            if !self.out.is_due(session.last_credit + TRANSIT, now) {
+            if !session.nothing_in_transit(&mut self.out, now) {
                 return false;
             }
-        } else if self.rules.is_ordered() {
-            return true;
         }
         self.out.request(session.subscription.cancel());
         false
@@ -172,6 +170,9 @@ impl Worker {
         let held = session.acks.unfinished();
         stop.held_at_end.get_or_insert(held);
         session.flush(&mut self.out, now);
+        if session.limit.can_be_inherited() && !session.nothing_in_transit(&mut self.out, now) {
+            return;
+        }
         // With 32 commands pending at a quorum queue, the broker keeps further acks in the channel,
         // and a close drops them. A new consumer goes through the queue's log, behind them.
         let linger = session.facts.quorum && session.acks.had_burst(now);

@@ -36,7 +36,11 @@ impl Worker {
             self.ids += 1;
             self.ids
         };
-        self.out.mark(session.watch.poll(session.acks.oldest().map(|(tag, _)| tag), next_id, now));
+        let oldest = session.acks.oldest().map(|(tag, _)| tag);
+        let starved = session.watch.crashes() > 0
+            && session.subscription.consumer().is_some()
+            && !session.is_at_limit();
+        self.out.mark(session.watch.poll(oldest, starved, next_id, now));
         session.watch.wake_at().inspect(|&time| _ = self.out.is_due(time, now));
     }
 
@@ -86,28 +90,37 @@ impl Worker {
     }
 
     pub(super) fn advance_trials(&mut self, now: Instant) {
-        let cleared = self.session.as_ref().is_some_and(|open| open.watch.is_clear());
-        for index in 0..self.trials.len() {
-            let Trial { id, subject, stage, .. } = self.trials[index];
-            match stage {
-                Stage::Waiting(since) => {
-                    // The killer has been found, here or by another worker.
-                    if cleared {
-                        self.trials[index].company = Company::Of(Company::WIDEST);
+        let cleared = self.is_cleared();
+        let mut index = 0;
+        while let Some(&Trial { id, subject, stage, company, .. }) = self.trials.get(index) {
+            index += 1;
+            let suspect = match stage {
+                // The killer has been found, here or by another worker. In company a mark would
+                // prove nothing, so it gets none.
+                Stage::Waiting(_) if cleared => {
+                    if !self.join(now) {
+                        self.out.wake(now + POLL);
+                        continue;
                     }
-                    if self.has_its_company(self.trials[index].company, since, now) {
-                        self.trials[index].stage = Stage::Marking;
-                        self.out.mark(MarkRequest::Place { id, subject });
-                    }
+                    index -= 1;
+                    self.trials.remove(index).suspect
                 }
-                Stage::Marked => {
-                    if let Some(suspect) = self.trials[index].suspect.take() {
-                        self.start_call(Call { id, batch: smallvec![suspect] }, now);
-                    }
+                Stage::Waiting(since) if self.has_its_company(company, since, now) => {
+                    self.trials[index - 1].stage = Stage::Marking;
+                    self.out.mark(MarkRequest::Place { id, subject });
+                    None
                 }
-                Stage::Counting | Stage::Marking => {}
+                Stage::Marked => self.trials[index - 1].suspect.take(),
+                _ => None,
+            };
+            if let Some(suspect) = suspect {
+                self.start_call(Call { id, batch: smallvec![suspect] }, now);
             }
         }
+    }
+
+    fn is_cleared(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.watch.crashes() == 0)
     }
 
     fn has_its_company(&mut self, company: Company, since: Instant, now: Instant) -> bool {
@@ -148,7 +161,10 @@ impl Worker {
     /// Tells the other workers of the process what they need no longer wait for. That includes a
     /// call that hangs.
     pub(super) fn yield_isolation(&mut self, now: Instant) {
-        if !self.trials.iter().any(|trial| trial.company == Company::Alone) {
+        let cleared = self.is_cleared();
+        let alone =
+            |trial: &Trial| trial.company == Company::Alone && (trial.is_under_way() || !cleared);
+        if !self.trials.iter().any(alone) {
             self.admission.release_claim();
         }
         let marking =
