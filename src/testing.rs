@@ -32,7 +32,7 @@ use crate::{
     message::FRAGMENT,
     protocol::{
         Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Notice, Reply, Rules,
-        Settlement, Stalls, Unsettled, Worker,
+        Settlement, Stalls, Unsettled, UsualCall, Worker,
     },
     telemetry::QueueMeters,
     topology::QueueFacts,
@@ -144,8 +144,14 @@ impl<'a> Run<'a> {
         let unlimited = || Budget::new(usize::MAX);
         let admission = Admission::new(None, unlimited(), unlimited(), Arc::default());
         let meters = QueueMeters::unrecorded();
-        let mut worker =
-            Worker::new(Arc::clone(rules), queue.clone(), meters, admission, Stalls::default());
+        let mut worker = Worker::new(
+            Arc::clone(rules),
+            queue.clone(),
+            meters,
+            admission,
+            Stalls::default(),
+            UsualCall::default(),
+        );
         let source = Arc::new(Source {
             queue: queue.name().to_owned(),
             cancelled: CancellationToken::new(),

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Phase, QueueContext, Status, blocking_queue_consumer::BlockingQueueConsumer, calls::Calls,
-    disposition::Disposer, marks::Marks,
+    disposition::Disposer, marks::MarkKeeper,
 };
 use crate::{
     Error, ErrorKind,
@@ -44,7 +44,7 @@ pub(crate) struct AsyncProcessingConsumer {
     calls: Calls,
     disposer: Arc<Disposer>,
     dispositions: FuturesUnordered<BoxFuture<'static, Event>>,
-    marks: Marks,
+    marks: MarkKeeper,
     channel: Channel,
     /// Set once a channel has failed.
     backoff: Option<Backoff>,
@@ -62,7 +62,7 @@ impl AsyncProcessingConsumer {
                 retiring: retiring.clone(),
             }),
             dispositions: FuturesUnordered::new(),
-            marks: Marks::new(&context),
+            marks: MarkKeeper::new(&context),
             channel: Channel::Closed,
             backoff: None,
             context,
@@ -179,7 +179,7 @@ impl AsyncProcessingConsumer {
         }
         self.backoff.get_or_insert_default();
         self.worker.handle(Event::Lost { timed_out }, now);
-        if error.kind() == ErrorKind::NotFound {
+        if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Connection) {
             self.context.forget_facts();
         }
         if !self.retiring.is_cancelled() {

@@ -18,7 +18,7 @@ use crate::{
 /// What a close gives the broker to pass a burst of acks on to the queue.
 const LINGER: Duration = Duration::from_millis(100);
 /// A queue that gives a new consumer none of its backlog in this time has a single active one.
-const TRIAL: Duration = Duration::from_secs(1);
+const PROBE: Duration = Duration::from_secs(1);
 
 type Pending = Option<BoxFuture<'static, Result<Event, Error>>>;
 
@@ -240,7 +240,11 @@ async fn census(context: &QueueContext, facts: QueueFacts) -> Option<Census> {
         let tag = &context.container.consumer.tag;
         let options = ConsumeOptions { queue, tag, prefetch: Some(1), ..Default::default() };
         channel.consume(options).await.ok()?;
-        single_active = Some(timeout(TRIAL, inbox.next()).await.is_err());
+        single_active = match timeout(PROBE, inbox.next()).await {
+            Ok(Ok(ChannelEvent::Delivered(_))) => Some(false),
+            Err(_) if channel.inspect_queue(queue).await.ok()?.0 > 0 => Some(true),
+            _ => None,
+        };
     }
     Some(Census { ready, consumers, single_active })
 }

@@ -15,7 +15,7 @@ use crate::{
     broker::Broker,
     connection::Link,
     listener::Delivery,
-    protocol::{Admission, Isolation, Rules, Stalls, Worker},
+    protocol::{Admission, Isolation, Rules, Stalls, UsualCall, Worker},
     publisher::ConfirmChannel,
     retry::{Breaker, queues},
     telemetry::{Event, QueueMeters, Throttle, Trouble},
@@ -61,6 +61,7 @@ pub(crate) struct QueueContext {
     facts: Mutex<Option<QueueFacts>>,
     /// What its workers have read back from disk or decompressed.
     unpacked: Budget,
+    usual: UsualCall,
     pub(super) copies: ConfirmChannel,
     /// Apart from copies, because the sender of a request chooses where its reply goes.
     pub(super) replies: ConfirmChannel,
@@ -93,6 +94,7 @@ impl QueueContext {
             topology,
             facts: Mutex::default(),
             unpacked: Budget::new(container.rules.max_decompressed_size),
+            usual: UsualCall::default(),
             copies: publishing.container_channel(),
             replies: publishing.container_channel(),
             marks: publishing.container_channel(),
@@ -118,7 +120,14 @@ impl QueueContext {
             self.unpacked.clone(),
             Isolation::of_this_process(),
         );
-        Worker::new(Arc::clone(rules), self.queue.clone(), self.meters.clone(), admission, stalls)
+        Worker::new(
+            Arc::clone(rules),
+            self.queue.clone(),
+            self.meters.clone(),
+            admission,
+            stalls,
+            self.usual.clone(),
+        )
     }
 
     /// Declares what the queue needs, and finds out what it is. That shows the faults that can be
@@ -143,7 +152,7 @@ impl QueueContext {
     }
 
     /// For a queue that may have been replaced by another of its name.
-    pub(super) fn forget_facts(&self) {
+    pub(crate) fn forget_facts(&self) {
         *lock(&self.facts) = None;
     }
 

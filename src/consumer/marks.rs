@@ -20,7 +20,7 @@ use crate::{
     amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox},
     error::ensure,
     message::{Destination, Message},
-    protocol::{Event, Forget, MarkRequest, Subject},
+    protocol::{Event, Forget, MarkRequest, Marks, Subject},
     retry::queues::crash_queue,
     topology::{Guess, Queue},
     util::Backoff,
@@ -32,7 +32,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// A worker's marks, and the work on them that is under way.
-pub(super) struct Marks {
+pub(super) struct MarkKeeper {
     context: Arc<QueueContext>,
     /// `None` while it is being placed or counted.
     held: HashMap<u64, Option<Mark>>,
@@ -41,7 +41,7 @@ pub(super) struct Marks {
 
 struct Counted {
     id: u64,
-    marks: Option<u32>,
+    marks: Marks,
     mark: Option<Mark>,
 }
 
@@ -55,7 +55,7 @@ struct Mark {
     acked: bool,
 }
 
-impl Marks {
+impl MarkKeeper {
     pub(super) fn new(context: &Arc<QueueContext>) -> Self {
         Self { context: Arc::clone(context), held: HashMap::new(), work: FuturesUnordered::new() }
     }
@@ -69,6 +69,10 @@ impl Marks {
             MarkRequest::Place { id, subject } => {
                 let held = self.held.insert(id, None).flatten();
                 self.work.push(count(context, id, subject, true, held).map(Some).boxed());
+            }
+            MarkRequest::Erase(subject) => {
+                let queue = queue_of(&context, subject);
+                self.work.push(erase(context, queue).map(|()| None).boxed());
             }
             MarkRequest::Retract { id, forget } => {
                 if let Some(mark) = self.held.remove(&id).flatten() {
@@ -110,6 +114,15 @@ impl Marks {
     }
 }
 
+fn queue_of(context: &QueueContext, subject: Subject) -> Queue {
+    let suffix = match subject {
+        Subject::Queue => String::new(),
+        Subject::InCompany(fingerprint) => format!(".{fingerprint:032x}"),
+        Subject::Alone(fingerprint) => format!(".{fingerprint:032x}.alone"),
+    };
+    crash_queue(context.queue.name(), &suffix)
+}
+
 /// Counts a subject's marks and, if it is to `place` one, sees to it that one is held.
 async fn count(
     context: Arc<QueueContext>,
@@ -118,14 +131,9 @@ async fn count(
     place: bool,
     held: Option<Mark>,
 ) -> Counted {
-    let fingerprint = match subject {
-        Subject::Queue => None,
-        Subject::Message(fingerprint) => Some(fingerprint),
-    };
-    let queue = crash_queue(context.queue.name(), fingerprint);
-    let mut mark = held.and_then(Mark::intact);
+    let (queue, mut mark) = (queue_of(&context, subject), held.and_then(Mark::intact));
     if context.marks_refused.load(Relaxed) {
-        return Counted { id, marks: None, mark };
+        return Counted { id, marks: Marks::Refused, mark };
     }
     let attempts = async {
         loop {
@@ -143,19 +151,25 @@ async fn count(
     };
     let counted = timeout(PATIENCE, attempts).await;
     let counted = counted.unwrap_or_else(|_| Err(Error::unanswered(PATIENCE)));
-    if let Err(error) = &counted
-        && error.kind() != ErrorKind::Connection
-    {
-        let refused = matches!(error.kind(), ErrorKind::AccessRefused | ErrorKind::Refused);
-        context.marks_refused.fetch_or(refused, Relaxed);
-        let name = crash_queue(context.queue.name(), None);
-        context.warn(&format!(
-            "a message that crashes the process cannot be told from its neighbours, for want of \
-             queues whose names start with {:?}: {error}",
-            name.name()
-        ));
+    let marks = counted.map_or_else(|error| report(&context, &error), Marks::Left);
+    Counted { id, marks, mark }
+}
+
+fn report(context: &QueueContext, error: &Error) -> Marks {
+    let name = queue_of(context, Subject::Queue);
+    let what = "a message that crashes the process cannot be told from its neighbours";
+    match error.kind() {
+        // The worker is about to report that itself.
+        ErrorKind::Connection => {}
+        ErrorKind::AccessRefused => {
+            context.marks_refused.store(true, Relaxed);
+            let names = format_args!("names that start with {:?}", name.name());
+            context.warn(&format!("{what}; let this user configure and read {names}: {error}"));
+            return Marks::Refused;
+        }
+        _ => context.warn(&format!("{what} for now: {error}")),
     }
-    Counted { id, marks: counted.ok(), mark }
+    Marks::Unknown
 }
 
 async fn attempt(
@@ -167,8 +181,7 @@ async fn attempt(
     if let Some(mark) = mark {
         return Ok(mark.channel.inspect_queue(queue.name()).await?.0);
     }
-    let blocked = context.container.broker.0.publishing.blocked();
-    ensure!(blocked.is_none(), Timeout, "the broker blocks publishing");
+    ensure!(!context.marks.is_blocked(), Timeout, "the broker blocks publishing");
     let (channel, inbox) = context.link.channel(8).await?;
     channel.declare_queue(queue.name(), &Guess::new(queue, None).declaration()).await?;
     let (marks, _) = channel.inspect_queue(queue.name()).await?;
@@ -211,22 +224,35 @@ impl Mark {
 
     /// Leaves nothing of its own on the broker. If the ack may have been lost with its connection,
     /// or the mark may have come too late for one, only deleting the queue makes sure of that.
-    async fn remove(self, context: Arc<QueueContext>, forget: Forget) {
-        let name = self.queue.name();
-        if self.acked
-            && forget != Forget::Yes
-            && let Ok((left, holders)) = self.channel.inspect_queue(name).await
-            && (holders > 1 || !forget.covers(left))
-        {
-            return;
+    async fn remove(mut self, context: Arc<QueueContext>, forget: Forget) {
+        if !(self.acked && self.is_wanted(&context, forget).await.unwrap_or(false)) {
+            erase(context, self.queue.clone()).await;
         }
-        let mut backoff = Backoff::default();
-        let delete = async |channel: &Channel| channel.delete_queue(name).await;
-        while let Err(error) = context.link.with_channel(delete).await
-            && !matches!(error.kind(), ErrorKind::AccessRefused | ErrorKind::Closed)
-        {
-            backoff.pause().await;
+    }
+
+    /// Whether its queue is to stay, for the marks that are left or held in it.
+    async fn is_wanted(&mut self, context: &QueueContext, forget: Forget) -> Result<bool, Error> {
+        // The ack has made room for a mark that was left, which is then not among the ready ones.
+        self.channel.cancel(&context.container.consumer.tag, 0).await?;
+        let taken = matches!(self.inbox.try_next(), Some(ChannelEvent::Delivered(_)));
+        let (ready, holders) = self.channel.inspect_queue(self.queue.name()).await?;
+        if holders > 0 && forget == Forget::Yes {
+            if taken {
+                self.channel.write(|frames| frames.ack(0, true));
+            }
+            self.channel.purge_queue(self.queue.name()).await?;
         }
+        Ok(holders > 0 || !forget.covers(ready + u32::from(taken)))
+    }
+}
+
+async fn erase(context: Arc<QueueContext>, queue: Queue) {
+    let mut backoff = Backoff::default();
+    let delete = async |channel: &Channel| channel.delete_queue(queue.name()).await;
+    while let Err(error) = context.link.with_channel(delete).await
+        && !matches!(error.kind(), ErrorKind::AccessRefused | ErrorKind::Closed)
+    {
+        backoff.pause().await;
     }
 }
 

@@ -28,8 +28,9 @@ pub(crate) enum Action {
     Reject,
     Requeue,
     Unavailable,
-    /// The batch failed as a whole, and this item may be innocent.
-    TryAlone,
+    /// It may not be to blame: its batch failed as a whole, or it was kept from all other calls.
+    /// It is called again, singly, and that uses up no retry.
+    Repeat,
     /// No call can finish it: it kills the process, or the broker is about to delete it.
     Undeliverable,
     /// The circuit breaker has given up on it.
@@ -38,7 +39,7 @@ pub(crate) enum Action {
 
 impl Action {
     pub(crate) fn is_retryable(self) -> bool {
-        matches!(self, Self::Retry | Self::RetryAfter(_) | Self::TryAlone | Self::SkipInProcess)
+        matches!(self, Self::Retry | Self::RetryAfter(_) | Self::Repeat | Self::SkipInProcess)
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -122,7 +123,7 @@ impl Failure {
         let action = if items == 1 || self.action == Action::Unavailable {
             self.action
         } else {
-            Action::TryAlone
+            Action::Repeat
         };
         vec![Err(Self { action, ..self }); items]
     }

@@ -30,8 +30,8 @@ pub(crate) enum Event {
     CallEnded { call: Call, took: Duration, frees_slot: bool },
     /// Answers [`Action::Dispose`].
     Disposed(Box<Unsettled>, Disposed),
-    /// Answers a request to count or place a mark. `None` means that it could not be done.
-    Counted { id: u64, marks: Option<u32> },
+    /// Answers a request to count or place a mark.
+    Counted { id: u64, marks: Marks },
     /// Finish what has begun, and end.
     Stop { finish_buffered: bool },
 }
@@ -136,6 +136,23 @@ pub(crate) enum MarkRequest {
     Place { id: u64, subject: Subject },
     /// Let go of the mark without leaving it.
     Retract { id: u64, forget: Forget },
+    /// Remove the marks that have been left.
+    Erase(Subject),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Marks {
+    Left(u32),
+    /// The broker did not answer.
+    Unknown,
+    /// The user lacks a permission that marks need.
+    Refused,
+}
+
+impl Marks {
+    pub(super) fn left(self) -> u32 {
+        if let Self::Left(marks) = self { marks } else { 0 }
+    }
 }
 
 /// Whether a retraction also removes the marks that dead processes have left.
@@ -161,8 +178,10 @@ impl Forget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Subject {
     Queue,
-    /// By its fingerprint.
-    Message(u128),
+    /// The message with this fingerprint, while other calls may be running too.
+    InCompany(u128),
+    /// The same, while no other call runs in the process.
+    Alone(u128),
 }
 
 /// For the log and for health.

@@ -27,11 +27,11 @@ pub(crate) use self::{
     delivery_limit::DEFAULT_LIMIT,
     messages::{
         Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, Forget, MarkRequest,
-        Notice, Reply, Request, Subject,
+        Marks, Notice, Reply, Request, Subject,
     },
     rules::{KeyFn, Rules},
     schedule::Key,
-    slots::LongCall,
+    slots::{LongCall, UsualCall},
     stalls::{Stall, Stalls},
     unsettled::Unsettled,
     worker::{Worker, Workload},

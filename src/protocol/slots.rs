@@ -1,6 +1,13 @@
 //! The listener calls that are running, and whether one has run for too long.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -16,6 +23,24 @@ pub(crate) struct LongCall {
     pub(crate) first: bool,
 }
 
+/// Roughly how long a queue's calls take, for a worker that has made none yet. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct UsualCall(Arc<AtomicU64>);
+
+impl UsualCall {
+    fn get(&self) -> Option<Duration> {
+        self.0.load(Relaxed).checked_sub(1).map(Duration::from_secs)
+    }
+
+    /// Whole seconds rarely change, so busy workers do not contend for it.
+    fn set(&self, usual: Duration) {
+        let stored = usual.as_secs() + 1;
+        if self.0.load(Relaxed) != stored {
+            self.0.store(stored, Relaxed);
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Slots {
     limit: usize,
@@ -24,11 +49,12 @@ pub(super) struct Slots {
     running: VecDeque<(u64, Instant)>,
     deliveries: usize,
     usual: Option<Duration>,
+    shared: UsualCall,
 }
 
 impl Slots {
-    pub(super) fn new(limit: usize) -> Self {
-        Self { limit, busy: 0, running: VecDeque::new(), deliveries: 0, usual: None }
+    pub(super) fn new(limit: usize, shared: UsualCall) -> Self {
+        Self { limit, busy: 0, running: VecDeque::new(), deliveries: 0, usual: None, shared }
     }
 
     pub(super) fn free(&self) -> usize {
@@ -60,26 +86,31 @@ impl Slots {
         index.and_then(|index| self.running.remove(index));
         self.deliveries -= deliveries;
         // A long call raises it at once, and it takes many short ones to bring it down.
-        self.usual = Some(match self.usual {
+        let usual = match self.usual() {
             Some(usual) if took < usual => usual - (usual - took) / 64,
             Some(usual) => usual + (took - usual) / 4,
             None => took,
-        });
+        };
+        self.shared.set(*self.usual.insert(usual));
+    }
+
+    fn usual(&self) -> Option<Duration> {
+        self.usual.or_else(|| self.shared.get())
     }
 
     /// How long a call may run before it is overdue.
     pub(super) fn patience(&self) -> Duration {
-        self.usual.unwrap_or_default().saturating_mul(TIMES_USUAL).max(OVERDUE)
+        self.usual().unwrap_or_default().saturating_mul(TIMES_USUAL).max(OVERDUE)
     }
 
     pub(super) fn longest(&self) -> Option<LongCall> {
         let (_, start) = self.running.front()?;
-        Some(LongCall { overdue_at: *start + self.patience(), first: self.usual.is_none() })
+        Some(LongCall { overdue_at: *start + self.patience(), first: self.usual().is_none() })
     }
 
     /// From when on every running call counts as hung, if that can be told.
     pub(super) fn all_overdue_at(&self) -> Option<Instant> {
-        self.usual.and(self.running.back()).map(|(_, start)| *start + self.patience())
+        self.usual().and(self.running.back()).map(|(_, start)| *start + self.patience())
     }
 }
 
@@ -88,7 +119,7 @@ mod tests {
     use super::*;
 
     fn overdue_after(history: &[u64]) -> (u64, bool) {
-        let (mut slots, now) = (Slots::new(1), Instant::now());
+        let (mut slots, now) = (Slots::new(1, UsualCall::default()), Instant::now());
         for &seconds in history {
             slots.start(0, 1, now);
             slots.release();
@@ -97,6 +128,17 @@ mod tests {
         slots.start(1, 1, now);
         let LongCall { overdue_at, first } = slots.longest().unwrap();
         ((overdue_at - now).as_secs(), first)
+    }
+
+    #[test]
+    fn a_new_worker_goes_by_the_calls_of_those_before_it() {
+        let (shared, now) = (UsualCall::default(), Instant::now());
+        let [mut old, mut new] = [(); 2].map(|()| Slots::new(1, shared.clone()));
+        old.start(0, 1, now);
+        old.end(0, 1, Duration::from_secs(60));
+        new.start(0, 1, now);
+        let LongCall { overdue_at, first } = new.longest().unwrap();
+        assert_eq!((overdue_at - now, first), (Duration::from_secs(600), false));
     }
 
     #[test]

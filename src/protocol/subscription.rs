@@ -42,6 +42,15 @@ impl Subscription {
         self.pending.is_some()
     }
 
+    pub(super) fn awaits_census(&self) -> bool {
+        self.pending == Some(Request::Census)
+    }
+
+    /// A census changes nothing, so another request can take its place.
+    pub(super) fn drop_census(&mut self) {
+        self.pending.take_if(|pending| *pending == Request::Census);
+    }
+
     pub(super) fn is_withholding(&self) -> bool {
         self.withholding
     }

@@ -5,18 +5,20 @@
 //! outages leave none, and cost the suspects nothing more.
 //!
 //! Once the queue has marks, each suspect is called under a mark of its *own*. One that has been
-//! running at a crash gets little company, and after two it runs alone in the process. Three
-//! crashes alone convict it.
+//! running at a crash gets little company, and after two it runs alone in the process. Only marks
+//! made there convict it, since identical messages share theirs.
 
 use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Forget, MarkRequest, Subject, Unsettled, prefetch::USUAL_LIMIT};
+use super::{Forget, MarkRequest, Marks, Subject, Unsettled, prefetch::USUAL_LIMIT};
 
-/// How many suspects with no mark, and with one, a worker calls at once. Each takes a channel.
-const COMPANY: [usize; 2] = [128, 8];
 pub(super) const CRASHES_ALONE: u32 = 3;
+/// For a user who may not make marks, only the counts are left. From the first of these, suspects
+/// are called one at a time, so the killer is soon the first. That one is parked at the second.
+const RETURNS_BEFORE_SINGLY: u32 = 3;
+pub(super) const RETURNS_BEFORE_PARKING: u32 = 10;
 /// A call that outlasts the broker's consumer timeout this often will never be acked.
 pub(super) const TIMEOUTS: u8 = 3;
 const TIMEOUTS_REMEMBERED: usize = 16;
@@ -41,14 +43,33 @@ pub(super) struct Watch {
     acquitted: usize,
     /// A message that was never returned has come since then, and returned ones are served first.
     fresh: bool,
+    /// The user may not make marks.
+    refused: bool,
+    /// The latest delivery had a count that would do to blame it.
+    blamed: bool,
+}
+
+/// How a delivery is to be called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Care {
+    None,
+    /// With no other call in its worker.
+    Singly,
+    Marked,
+}
+
+/// Names calls and marks.
+#[derive(Debug, Default)]
+pub(super) struct Ids(u64);
+
+impl Ids {
+    pub(super) fn next(&mut self) -> u64 {
+        self.0 += 1;
+        self.0
+    }
 }
 
 impl Watch {
-    /// One return is everyday business. A classic queue does not count, and gives 0.
-    pub(super) fn is_suspect(redelivered: bool, returns: u32) -> bool {
-        redelivered && returns != 1
-    }
-
     pub(super) fn note_suspect(&mut self, tag: u64) {
         self.latest = tag;
     }
@@ -57,30 +78,44 @@ impl Watch {
         self.fresh = true;
     }
 
-    /// Whether the suspect needs a mark of its own, once that is known. Either kind of queue lets
-    /// three crashes pass, which may well be kills from outside.
-    pub(super) fn needs_mark(&self, tag: u64, returns: u32) -> Option<bool> {
-        (tag <= self.counted).then_some(self.crashes >= if returns == 0 { 2 } else { 1 })
+    /// For a suspect, once the queue's marks have been counted for it.
+    pub(super) fn care(&self, tag: u64, returns: u32) -> Option<Care> {
+        (tag <= self.counted).then_some(match self.refused {
+            true if returns >= RETURNS_BEFORE_SINGLY => Care::Singly,
+            false if self.crashes > 0 => Care::Marked,
+            _ => Care::None,
+        })
+    }
+
+    /// Whether the next delivery is to be parked for its count alone.
+    pub(super) fn blames(&mut self, returns: u32) -> bool {
+        let high = self.refused && returns >= RETURNS_BEFORE_PARKING;
+        !std::mem::replace(&mut self.blamed, high) && high
+    }
+
+    /// The queue's marks, if they have been counted since its present mark was placed.
+    pub(super) fn latest_count(&self) -> Option<u32> {
+        (self.counted > 0).then_some(self.crashes)
     }
 
     pub(super) fn crashes(&self) -> u32 {
         self.crashes
     }
 
-    /// `oldest` is the lowest tag that is not settled, `starved` says that the consumer has room
-    /// and gets nothing, and `next_id` names a new mark.
+    /// `oldest` is the lowest tag that is not settled. `starved` says that the consumer has room
+    /// and gets nothing.
     pub(super) fn poll(
         &mut self,
         oldest: Option<u64>,
         starved: bool,
-        next_id: impl FnOnce() -> u64,
+        ids: &mut Ids,
         now: Instant,
     ) -> Option<MarkRequest> {
         let holding = oldest.is_some_and(|oldest| oldest <= self.latest);
         let due = self.mark.is_some() && now >= self.counted_at? + RECOUNT;
         if holding && (self.asked < self.latest || (due && self.crashes > 0)) {
             (self.asked, self.counted_at) = (self.latest, None);
-            let id = *self.mark.get_or_insert_with(next_id);
+            let id = *self.mark.get_or_insert_with(|| ids.next());
             return Some(MarkRequest::Place { id, subject: Subject::Queue });
         }
         // The suspects have all run, and none waits in the queue, so the crashes had another cause.
@@ -93,9 +128,10 @@ impl Watch {
     }
 
     /// Returns whether the answer was for this.
-    pub(super) fn counted(&mut self, id: u64, marks: Option<u32>, now: Instant) -> bool {
+    pub(super) fn counted(&mut self, id: u64, marks: Marks, now: Instant) -> bool {
         if self.mark == Some(id) {
-            let crashes = marks.unwrap_or(0);
+            let crashes = marks.left();
+            self.refused = marks == Marks::Refused;
             if crashes > self.crashes {
                 (self.acquitted, self.fresh) = (0, false);
             }
@@ -104,8 +140,8 @@ impl Watch {
         self.mark == Some(id)
     }
 
-    /// A killer comes back at the head of its queue. So after a few buffers of harmless suspects there is
-    /// none, though a restarted classic queue calls its whole backlog redelivered.
+    /// A killer comes back at the head of its queue. So after a few buffers of harmless suspects
+    /// there is none, though a restarted classic queue calls its whole backlog redelivered.
     pub(super) fn acquit(&mut self, prefetch: u16) -> Option<MarkRequest> {
         self.acquitted += 1;
         (self.acquitted >= 2 * usize::from(prefetch.max(USUAL_LIMIT)))
@@ -114,28 +150,54 @@ impl Watch {
 
     pub(super) fn retract(&mut self, forget: Forget) -> Option<MarkRequest> {
         let id = self.mark.take()?;
-        *self = Self { latest: self.latest, ..Self::default() };
+        *self = Self { latest: self.latest, blamed: self.blamed, ..Self::default() };
         Some(MarkRequest::Retract { id, forget })
     }
 }
 
-/// A suspect on its way to a call under a mark. It has a slot, and its id is the mark's and the
+/// A suspect on its way to running under a mark. It has a slot, and its id is the mark's and the
 /// call's.
 #[derive(Debug)]
 pub(super) struct Trial {
     pub(super) id: u64,
-    pub(super) subject: Subject,
+    pub(super) fingerprint: u128,
+    pub(super) purpose: Purpose,
     pub(super) stage: Stage,
     pub(super) company: Company,
+    /// The crashes that it has been running at, in company.
+    pub(super) crashes: u32,
     /// `None` once it is in its call.
     pub(super) suspect: Option<Unsettled>,
 }
 
 impl Trial {
+    /// Each takes a channel.
+    pub(super) const MOST: usize = 128;
+
     /// Whether its mark has been asked for.
     pub(super) fn is_under_way(&self) -> bool {
-        matches!(self.stage, Stage::Marking | Stage::Marked)
+        !matches!(self.stage, Stage::Counting | Stage::Waiting(_))
     }
+
+    /// How long it may keep all other calls from starting. Each crash that comes later than this
+    /// makes it four times as long, so that a slow killer is caught too.
+    pub(super) fn solitude(&self, patience: Duration) -> Duration {
+        patience.saturating_mul(4_u32.saturating_pow(self.crashes.saturating_sub(2)))
+    }
+
+    pub(super) fn subject(&self) -> Subject {
+        match self.company {
+            Company::Alone => Subject::Alone(self.fingerprint),
+            _ => Subject::InCompany(self.fingerprint),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Decompressing it, or the user's key function, can kill the process too.
+    Unpack,
+    Call,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,23 +207,32 @@ pub(super) enum Stage {
     Waiting(Instant),
     Marking,
     Marked,
+    Called(Instant),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Company {
-    /// At most this many suspects of its kind.
-    Of(usize),
+    Many,
+    Few,
     Alone,
 }
 
 impl Company {
-    pub(super) const WIDEST: usize = COMPANY[0];
+    /// For a suspect that has been running at this many crashes.
+    pub(super) fn after(crashes: u32) -> Self {
+        match crashes {
+            0 => Self::Many,
+            1 => Self::Few,
+            _ => Self::Alone,
+        }
+    }
 
-    /// `None` for a message that has had its chances.
-    pub(super) fn after(marks: u32) -> Option<Self> {
-        match COMPANY.get(marks as usize) {
-            Some(&most) => Some(Self::Of(most)),
-            None => (marks < COMPANY.len() as u32 + CRASHES_ALONE).then_some(Self::Alone),
+    /// How many such suspects a worker calls at once.
+    pub(super) fn size(self) -> usize {
+        match self {
+            Self::Many => Trial::MOST,
+            Self::Few => 8,
+            Self::Alone => 1,
         }
     }
 }

@@ -48,6 +48,8 @@ pub(crate) struct Unsettled {
     pub(super) fragment: bool,
     /// It is being parked for killing the process.
     pub(super) convicted: bool,
+    /// Its latest call ran alone in the process, and failed.
+    pub(super) failed_alone: bool,
     pub(super) outage: Option<Box<Outage>>,
     pub(super) key: Option<Key>,
     /// Only a large or unpacked message has this.
@@ -92,6 +94,7 @@ impl Unsettled {
             risk: Risk::Low,
             fragment: false,
             convicted: false,
+            failed_alone: false,
             outage: None,
             key: None,
             storage,
@@ -196,6 +199,12 @@ impl Unsettled {
             (None, Some(message)) => vec![part(message, Some(original.clone()))],
             (None, None) => Vec::new(),
         })
+    }
+
+    /// Whether a crash may be why it has come back. One return is everyday business, but a classic
+    /// queue does not count them.
+    pub(super) fn is_suspect(&self) -> bool {
+        self.delivery.redelivered() && self.returns != 1
     }
 
     /// Whether it must be out of its queue before any call can kill the process.

@@ -101,6 +101,11 @@ impl ConfirmChannel {
         answer
     }
 
+    /// Whether a resource alarm keeps the broker from reading what is sent.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.link.blocked().is_some()
+    }
+
     /// The best guess at why a send is taking long.
     pub(crate) fn delay(&self) -> Error {
         delay(&self.link, &self.outage)

@@ -143,7 +143,7 @@ impl RetryPolicy {
         progress: &mut Progress,
         situation: &Situation<'_>,
     ) -> Decision {
-        if !matches!(action, Action::TryAlone | Action::Unavailable | Action::Undeliverable) {
+        if !matches!(action, Action::Repeat | Action::Unavailable | Action::Undeliverable) {
             progress.attempts = progress.attempts.saturating_add(1);
         }
         match action {
@@ -156,7 +156,7 @@ impl RetryPolicy {
                 progress.retries = u32::MAX;
                 self.retry(progress, None, situation)
             }
-            Action::TryAlone => Decision::Retry(Duration::ZERO),
+            Action::Repeat => Decision::Retry(Duration::ZERO),
             Action::Unavailable => Decision::Hold,
             Action::Retry => self.retry(progress, None, situation),
             Action::RetryAfter(wait) => self.retry(progress, Some(wait), situation),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    message::{Destination, MAX_NAME, millis},
+    message::{Destination, millis},
     topology::{Overflow, Queue, UNREACHABLE_LIMIT},
     util::cut,
 };
@@ -17,13 +17,14 @@ pub(crate) fn parking_queue(name: &str) -> Queue {
     Queue::quorum(name).plain().delivery_limit(UNREACHABLE_LIMIT)
 }
 
-/// Holds the marks of `queue`, or of its message with this fingerprint. They are forgotten after an
-/// hour, which outlasts the pauses of a restart loop.
-pub(crate) fn crash_queue(queue: &str, fingerprint: Option<u128>) -> Queue {
+/// Holds marks for `queue`, or for what `suffix` names. They are forgotten after an hour
+/// without use, which outlasts the pauses of a restart loop.
+pub(crate) fn crash_queue(queue: &str, suffix: &str) -> Queue {
     const KEPT: Duration = Duration::from_secs(3600);
-    let suffix = fingerprint.map_or(String::new(), |fingerprint| format!(".{fingerprint:032x}"));
-    let name = format!("{}.crashes{suffix}", cut(queue, MAX_NAME - 41));
-    Queue::classic(name).message_ttl(KEPT).expires(KEPT)
+    const LONGEST_NAME: usize = 208;
+    let name = format!("{}.crashes{suffix}", cut(queue, LONGEST_NAME));
+    // Marks go with their unused queue, since a policy could dead-letter ones that expired.
+    Queue::classic(name).expires(KEPT)
 }
 
 pub(super) fn delay_queue_prefix(queue: &str) -> String {

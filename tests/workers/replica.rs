@@ -3,6 +3,8 @@
 //! | line | the call |
 //! |---|---|
 //! | `abort` | kills the process |
+//! | `abort on retry` | fails at its first attempt, and kills the process at the next |
+//! | `abort in key` | never comes, if the key function kills the process first |
 //! | `hold …` | waits until a line has come on the process's input |
 //! | `take <ms> …` | sleeps |
 //!
@@ -14,7 +16,7 @@
 
 use std::{env, io, sync::LazyLock, time::Duration};
 
-use rabbit_listener::{Broker, BrokerSettings, Delivery, ListenerContainer};
+use rabbit_listener::{Broker, BrokerSettings, Delivery, Failure, ListenerContainer};
 use tokio::{sync::Semaphore, time::sleep};
 
 static GATE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(0));
@@ -24,23 +26,37 @@ fn first_line(delivery: &Delivery) -> String {
     String::from_utf8_lossy(line).into_owned()
 }
 
-async fn handle(delivery: Delivery) {
+async fn handle(delivery: Delivery) -> Result<(), Failure> {
     let line = first_line(&delivery);
     println!("begin {line}");
     let mut words = line.split(' ');
     match words.next().unwrap_or_default() {
+        "abort" if line == "abort on retry" && delivery.attempt() == 1 => {
+            return Err(Failure::retry("not yet"));
+        }
         "abort" => std::process::abort(),
         "hold" => _ = GATE.acquire().await,
         "take" => sleep(Duration::from_millis(words.next().unwrap().parse().unwrap())).await,
         _ => {}
     }
     println!("end {line}");
+    Ok(())
 }
 
-async fn handle_batch(deliveries: Vec<Delivery>) {
-    for delivery in deliveries {
-        handle(delivery).await;
+fn key(delivery: &Delivery) -> Option<String> {
+    let line = first_line(delivery);
+    if line == "abort in key" {
+        println!("begin {line}");
+        std::process::abort();
     }
+    line.rsplit(' ').next().map(str::to_owned)
+}
+
+async fn handle_batch(deliveries: Vec<Delivery>) -> Result<(), Failure> {
+    for delivery in deliveries {
+        handle(delivery).await?;
+    }
+    Ok(())
 }
 
 async fn print_health(container: &ListenerContainer) {
@@ -71,7 +87,6 @@ async fn main() -> anyhow::Result<()> {
         _ => None,
     };
     let builder = builder().settings(toml::from_str(&env::var("SETTINGS")?)?).queue("q");
-    let key = |delivery: &Delivery| first_line(delivery).rsplit(' ').next().map(str::to_owned);
     let builder = match shape.as_str() {
         "keyed" => builder.order_by(key).handler(handle),
         "batch" => builder.batch_handler(handle_batch),

@@ -169,6 +169,7 @@ impl Pool {
         for worker in self.workers.iter_mut().filter(|_| paused) {
             worker.pause_by.get_or_insert(after(now, self.settings.stop_timeout));
             worker.status.cancelled.cancel();
+            self.context.forget_facts();
         }
         if self.staying().count() > wanted {
             // The idlest go. They get all the time that their calls need.
@@ -271,7 +272,7 @@ impl Pool {
             QueueState::Paused
         } else if (self.context.container.circuit_open()
             && self.total(|status| status.held.load(Relaxed)) > 0)
-            || self.staying().any(|worker| worker.status.is_stalled())
+            || self.workers.iter().any(|worker| worker.status.is_stalled())
         {
             QueueState::Stalled
         } else if any(|phase| matches!(phase, Phase::StandingBy)) {

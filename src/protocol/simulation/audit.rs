@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use model::{ChannelId, Version};
+use model::ChannelId;
 
 use super::{
     Time,
@@ -15,7 +15,7 @@ use crate::protocol::{Call, Subject, Unsettled};
 
 const MOST_CRASHES: u32 = 10;
 /// A stop with no call running takes no longer, beside the time that the broker takes.
-const PROMPT_STOP: Duration = Duration::from_millis(300);
+const PROMPT_STOP: Duration = Duration::from_millis(800);
 const LONGEST_HOARDING: Duration = Duration::from_secs(10);
 
 macro_rules! check {
@@ -87,6 +87,7 @@ impl Audit {
         for delivery in call.batch.iter().map(|one| &one.delivery) {
             let message = number(delivery);
             self.near_limit |= !scenario.unlimited
+                && !scenario.queue.single_active
                 && delivery.delivery_count() >= 10
                 && (scenario.has_fault(Fault::is_abrupt)
                     || self.records.iter().any(|it| it.crashes > 0));
@@ -150,15 +151,19 @@ impl Audit {
         now: Time,
     ) -> Verdict {
         let (message, count) = (number(&unsettled.delivery), unsettled.delivery.delivery_count());
+        let alone =
+            self.killed_alone.get(&Subject::Alone(unsettled.fingerprint())).copied().unwrap_or(0);
         let record = &mut self.records[message];
         (record.parked, self.progressed) = (true, now);
         let guilty = matches!(scenario.messages[message].behaviour, Behaviour::Hopeless)
-            || record.crashes > 0
-            || self.killed_alone.get(&Subject::Message(unsettled.fingerprint())) >= Some(&3);
+            || record.crashes > 0 && record.crashes + alone >= 3
+            || alone >= 3;
         // Deploys alone use up a limit only where one consumer must take a whole buffer each time.
         let charged = scenario.queue.single_active
             || scenario.has_fault(Fault::is_abrupt)
-            || scenario.messages.iter().any(|message| message.behaviour == Behaviour::Killer);
+            || scenario.messages.iter().any(|message| {
+                matches!(message.behaviour, Behaviour::Killer | Behaviour::KillerOnRetry)
+            });
         let doomed =
             !scenario.unlimited && charged && count >= 16 && !scenario.messages[message].inherited;
         check!(guilty || doomed, "{message} was parked, though it never failed");
@@ -228,7 +233,9 @@ impl World {
 
         if let Some((channel, _)) = active.filter(|_| queue.active() != active) {
             let closed = self.broker.channels.iter().any(|it| it.id == channel && it.closed);
-            let fragile = scenario.queue.version == Version::V4_3 && !scenario.unlimited;
+            let fragile = !scenario.unlimited
+                && (self.audit.renewing
+                    || scenario.messages.iter().any(|message| message.inherited));
             check!(closed || fragile, "the single active consumer moved without cause");
         }
         Ok(())

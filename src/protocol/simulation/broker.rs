@@ -228,6 +228,7 @@ impl World {
                 let marks = self.broker.marks.get(&subject).copied().unwrap_or(0);
                 self.answer(channel, WorkerStep::Counted(id, marks));
             }
+            MarkRequest::Erase(subject) => self.forget(subject),
             MarkRequest::Retract { id, forget } => {
                 let Some(subject) = self.broker.channels[channel].marks.remove(&id) else { return };
                 let mut held =
@@ -235,7 +236,7 @@ impl World {
                 let left = self.broker.marks.get(&subject).copied().unwrap_or(0);
                 if forget == Forget::Yes || (!held.any(|it| *it == subject) && forget.covers(left))
                 {
-                    self.forget(subject);
+                    self.broker.marks.remove(&subject);
                 }
             }
         }

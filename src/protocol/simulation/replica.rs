@@ -18,8 +18,8 @@ use crate::{
     listener::{self, Fault, Source},
     message::DELIVERY_COUNT,
     protocol::{
-        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Isolation, Reply,
-        Rules, Settlement, Stalls, Subject, Unsettled, Worker,
+        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Isolation, Marks,
+        Reply, Rules, Settlement, Stalls, Subject, Unsettled, UsualCall, Worker,
     },
     retry::copy::{ACQUIRED_COUNT, DEATH},
     telemetry::QueueMeters,
@@ -58,6 +58,9 @@ pub(super) struct Driver {
     pub(super) stalls: Stalls,
     pub(super) channel: Option<usize>,
     alarm: Option<Time>,
+    cancelled: CancellationToken,
+    /// The marks of a channel that it does not yet know to be lost.
+    stranded: Vec<Subject>,
     /// Since when it has been stopping with no call running.
     pub(super) stopping: Option<Time>,
     /// Since when it has had deliveries that wait, or nothing at all.
@@ -76,7 +79,7 @@ pub(super) enum WorkerStep {
     Replied(Reply),
     Counted(u64, u32),
     Loaded(usize),
-    Lost(usize, Vec<Subject>),
+    Lost(usize),
     CallEnds(Box<Call>, Duration),
     /// The copy reaches the broker, and then its confirm reaches the worker.
     Stored(Box<Unsettled>, Disposition),
@@ -113,9 +116,27 @@ impl World {
         let admission = Admission::new(None, budget.clone(), unpacked.clone(), isolation.clone());
         let stalls = Stalls::default();
         let (queue, meters) = (Queue::from("q"), QueueMeters::unrecorded());
-        let machine = Worker::new(rules.clone(), queue, meters, admission, stalls.clone());
-        let (channel, alarm, stopping, hoarding, idle) = Default::default();
-        workers.push(Driver { id, machine, stalls, channel, alarm, stopping, hoarding, idle });
+        let machine = Worker::new(
+            rules.clone(),
+            queue,
+            meters,
+            admission,
+            stalls.clone(),
+            UsualCall::default(),
+        );
+        let (channel, alarm, cancelled, stranded, stopping, hoarding, idle) = Default::default();
+        workers.push(Driver {
+            id,
+            machine,
+            stalls,
+            channel,
+            alarm,
+            cancelled,
+            stranded,
+            stopping,
+            hoarding,
+            idle,
+        });
         self.advance(id, None)
     }
 
@@ -133,13 +154,8 @@ impl World {
         if workers.is_empty() {
             return;
         }
-        let marks = self
-            .broker
-            .channels
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| workers.iter().any(|driver| driver.id == it.worker));
-        let marks = marks.flat_map(|(channel, _)| self.marks_of(channel)).collect();
+        let held = self.live_channels(index).into_iter().flat_map(|(_, it)| self.marks_of(it));
+        let marks = held.chain(workers.into_iter().flat_map(|driver| driver.stranded)).collect();
         self.audit.died(index, marks);
         self.drop_connection(index, Duration::ZERO);
         self.within(RESTART, Step::Start { replica: index, process: true });
@@ -150,7 +166,9 @@ impl World {
         let noticed = self.now + least + self.up_to(spread);
         self.replicas[index].offline_until = noticed.max(self.replicas[index].offline_until);
         for (id, channel) in self.live_channels(index) {
-            self.at(noticed, Step::Worker(id, WorkerStep::Lost(channel, self.marks_of(channel))));
+            let marks = self.marks_of(channel);
+            self.driver(id).into_iter().for_each(|driver| driver.stranded.extend(&marks));
+            self.at(noticed, Step::Worker(id, WorkerStep::Lost(channel)));
         }
         self.audit.cut_off(index);
         let dropped = least + self.up_to(spread);
@@ -178,7 +196,7 @@ impl World {
     }
 
     pub(super) fn step_worker(&mut self, id: WorkerId, step: WorkerStep) -> Verdict {
-        let now = self.now;
+        let (now, finish_buffered) = (self.now, self.scenario.finish_buffered);
         let Some(driver) = self.driver(id) else { return Ok(()) };
         let channel = driver.channel;
         let event = match step {
@@ -188,6 +206,9 @@ impl World {
             WorkerStep::Alarm => None,
             WorkerStep::Stop => {
                 driver.stopping = Some(now);
+                if !finish_buffered {
+                    driver.cancelled.cancel();
+                }
                 if let (Some(channel), Some(Regression::CancelAtStop)) =
                     (channel, self.scenario.regression)
                 {
@@ -198,7 +219,7 @@ impl World {
                         self.broker.queue.cancel(self.broker.channels[channel].id, consumer);
                     }
                 }
-                Some(Event::Stop { finish_buffered: self.scenario.finish_buffered })
+                Some(Event::Stop { finish_buffered })
             }
             WorkerStep::Open => self.open(id),
             WorkerStep::Received(on, step) => {
@@ -214,9 +235,12 @@ impl World {
                 None
             }
             WorkerStep::Replied(reply) => Some(Event::Replied(reply)),
-            WorkerStep::Counted(id, marks) => Some(Event::Counted { id, marks: Some(marks) }),
+            WorkerStep::Counted(id, marks) => {
+                Some(Event::Counted { id, marks: Marks::Left(marks) })
+            }
             WorkerStep::Loaded(on) => (channel == Some(on)).then_some(Event::Loaded(LARGE_BODY)),
-            WorkerStep::Lost(on, marks) => {
+            WorkerStep::Lost(on) => {
+                let marks = std::mem::take(&mut driver.stranded);
                 let lost = driver.channel.take_if(|channel| *channel == on).is_some();
                 self.log(format_args!("{id:?} has lost channel {on}"));
                 for subject in marks {
@@ -257,7 +281,7 @@ impl World {
         self.driver(id)?.channel = Some(channel);
         let model::Rules { kind, version, single_active, delivery_limit } = self.scenario.queue;
         let (quorum, single_active) = (kind == Kind::Quorum, Some(single_active));
-        let (cancelled, lost) = (CancellationToken::new(), CancellationToken::new());
+        let (cancelled, lost) = (self.driver(id)?.cancelled.clone(), CancellationToken::new());
         Some(Event::Opened(ChannelFacts {
             source: Arc::new(Source { queue: "q".into(), cancelled, lost, manual_ack: false }),
             queue: QueueFacts { quorum, single_active, delivery_limit, ..QueueFacts::default() },
@@ -273,7 +297,10 @@ impl World {
     fn inbound(&self, id: WorkerId, delivery: &model::Delivery) -> Box<Inbound> {
         let &model::Delivery { tag, consumer, redelivered, .. } = delivery;
         let number = delivery.message as usize;
-        let mut message = Message { timestamp: Some(number as u64), ..Message::default() };
+        let mut message = Message::default();
+        let twin =
+            self.scenario.twins && self.scenario.messages[number].behaviour == Behaviour::Healthy;
+        message.timestamp = (!twin).then_some(number as u64);
         let counts =
             [(DELIVERY_COUNT, delivery.delivery_count), (ACQUIRED_COUNT, delivery.acquired_count)];
         message
@@ -283,8 +310,12 @@ impl World {
             let death: Headers = [("reason", "delivery_limit")].into_iter().collect();
             message.headers.insert(DEATH, vec![HeaderValue::from(death)]);
         }
-        let envelope =
-            Envelope { tag, consumer, redelivered, destination: Destination::queue("q") };
+        let envelope = Envelope {
+            tag,
+            consumer,
+            redelivered,
+            destination: Destination::queue(number.to_string()),
+        };
         let (mut inbound, budget) =
             (Inbound::new(envelope, message), &self.replicas[id.replica].budget);
         if self.scenario.messages[number].large {
@@ -376,7 +407,11 @@ impl World {
 
     fn end_call(&mut self, id: WorkerId, mut call: Call, took: Duration) -> Verdict {
         let behaviour = |one: &Unsettled| self.scenario.messages[number(&one.delivery)].behaviour;
-        if let Some(killer) = call.batch.iter().find(|one| behaviour(one) == Behaviour::Killer) {
+        if let Some(killer) = call.batch.iter().find(|one| match behaviour(one) {
+            Behaviour::Killer => true,
+            Behaviour::KillerOnRetry => one.progress.attempts > 0,
+            _ => false,
+        }) {
             let killer = number(&killer.delivery);
             self.log(format_args!("{killer} kills replica {}", id.replica));
             self.audit.crashed(&self.scenario, killer, self.now)?;
@@ -385,7 +420,9 @@ impl World {
         }
         for one in &mut call.batch {
             let action = match behaviour(one) {
-                Behaviour::Flaky if one.progress.attempts == 0 => Some(listener::Action::Retry),
+                Behaviour::Flaky | Behaviour::KillerOnRetry if one.progress.attempts == 0 => {
+                    Some(listener::Action::Retry)
+                }
                 Behaviour::Hopeless => Some(listener::Action::Permanent),
                 _ => None,
             };

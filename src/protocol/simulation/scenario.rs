@@ -44,6 +44,8 @@ pub(super) enum Behaviour {
     Flaky,
     Hopeless,
     Killer,
+    /// Its first call in each delivery fails, and the next kills the process.
+    KillerOnRetry,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +77,8 @@ pub(super) struct Scenario {
     pub(super) listener: Listener,
     pub(super) prefetch: Option<u16>,
     pub(super) finish_buffered: bool,
+    /// The healthy messages cannot be told apart.
+    pub(super) twins: bool,
     pub(super) replicas: usize,
     pub(super) workers: usize,
     /// The most that the network, or a step in the broker, takes.
@@ -115,6 +119,7 @@ impl Scenario {
             listener,
             prefetch: (random.u8(..3) == 0).then(|| least + random.u16(..12)),
             finish_buffered: !queue.single_active && random.u8(..12) == 0,
+            twins: random.u8(..5) == 0,
             replicas,
             workers: if pooled && replicas < 24 { 3 } else { 1 },
             latency: Duration::from_micros(pick(random, &[100, 2000, 20_000])),
@@ -154,8 +159,10 @@ impl Scenario {
         }
         for _ in 0..pick(random, &[0, 0, 0, 0, 1, 1, 2]) * usize::from(!inherited) {
             let killer = &mut self.messages[random.usize(..count)];
-            (killer.behaviour, killer.takes) =
-                (Behaviour::Killer, killer.takes.min(Duration::from_secs(2)));
+            (killer.behaviour, killer.takes) = (
+                pick(random, &[Behaviour::Killer, Behaviour::Killer, Behaviour::KillerOnRetry]),
+                killer.takes.min(Duration::from_secs(2)),
+            );
         }
     }
 
@@ -214,7 +221,7 @@ impl Scenario {
 
 /// Which of the scenario's messages it is.
 pub(super) fn number(delivery: &Delivery) -> usize {
-    delivery.timestamp.expect("each message has its number there") as usize
+    delivery.routing_key().parse().expect("each message has its number there")
 }
 
 impl fmt::Debug for Scenario {

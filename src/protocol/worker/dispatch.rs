@@ -8,7 +8,8 @@ use crate::{
     listener::AckMode,
     protocol::{
         Action, Call, Settlement, Unsettled,
-        suspects::{TIMEOUTS, Watch},
+        delivery_limit::may_have_inherited,
+        suspects::{Care, Purpose, TIMEOUTS, Trial},
     },
     util::after,
 };
@@ -26,24 +27,29 @@ impl Worker {
                 return false;
             } else {
                 self.fill(now);
+                if self.free_slots() == 0 {
+                    return false;
+                }
                 match self.ready_batch(now) {
                     Some(size) => size,
                     None => return !self.session.as_ref().is_some_and(|open| open.has_waiting()),
                 }
             };
-            let Some(marked) = self.needs_marks(retry, size) else { return false };
-            if marked && !self.has_room_for_trial() || !self.admits(now) {
-                return false;
-            }
+            let care = match self.care_of_next(retry, size) {
+                Some(Care::Marked) if self.trials.len() >= Trial::MOST => return false,
+                Some(Care::Singly) if !self.slots.is_idle() => return false,
+                Some(care) if self.admits(now) => care,
+                _ => return false,
+            };
             let mut batch: SmallVec<[Unsettled; 1]> = if retry {
                 self.schedule.take_retry().into_iter().collect()
             } else {
-                self.schedule.take_ready(if marked { 1 } else { size }).collect()
+                self.schedule.take_ready(if care == Care::None { size } else { 1 }).collect()
             };
-            let id = self.next_id();
-            if marked {
-                self.begin_trial(id, batch.remove(0));
+            if care == Care::Marked {
+                self.begin_trial(batch.remove(0), Purpose::Call);
             } else {
+                let id = self.ids.next();
                 self.start_call(Call { id, batch }, now);
             }
         }
@@ -61,23 +67,45 @@ impl Worker {
     /// Unpacks deliveries from the buffer until there are enough for a call.
     fn fill(&mut self, now: Instant) {
         while self.schedule.ready().len() < self.rules.call_size()
+            && !self.trials.iter().any(|trial| trial.purpose == Purpose::Unpack)
+            && let Some(care) =
+                self.session.as_ref().and_then(|open| self.care(open.buffer.peek()?))
             && let Some(session) = &mut self.session
-            && let Some(next) = session.take(false, &self.admission, &mut self.out, now)
+            && let Some(mut next) = session.take(false, &self.admission, &mut self.out, now)
         {
-            let receipt = next.receipt;
-            let parts = next.unpack(&self.rules, &self.admission);
-            if let (Some(receipt), 2..) = (receipt, parts.len()) {
-                session.acks.split(receipt.tag, parts.len());
+            let own_returns = next.returns > 0 && !may_have_inherited(&next.delivery);
+            if session.watch.blames(if own_returns { next.returns } else { 0 }) {
+                let text = format!(
+                    "it has been returned {} times and never settled; it may be crashing its \
+                     consumer, or it may be healthy",
+                    next.returns
+                );
+                next.restore();
+                self.set_aside(next, text, now);
+            } else if care == Care::Marked
+                && (self.rules.key.is_some() || next.delivery.may_expand())
+            {
+                self.begin_trial(next, Purpose::Unpack);
+            } else {
+                self.unpack(next, now);
             }
-            for mut part in parts {
-                if part.delivery.redelivered() && self.timeouts.convicts(|| part.fingerprint()) {
-                    let text = "its call outlasted the broker's consumer timeout";
-                    self.set_aside(part, format!("{text} {TIMEOUTS} times"), now);
-                } else if let Err(fault) = part.take_outcome() {
-                    self.fail(part, *fault, now);
-                } else {
-                    self.schedule.push(part);
-                }
+        }
+    }
+
+    pub(super) fn unpack(&mut self, unsettled: Unsettled, now: Instant) {
+        let receipt = unsettled.receipt;
+        let parts = unsettled.unpack(&self.rules, &self.admission);
+        if let (Some(session), Some(receipt), 2..) = (&mut self.session, receipt, parts.len()) {
+            session.acks.split(receipt.tag, parts.len());
+        }
+        for mut part in parts {
+            if part.delivery.redelivered() && self.timeouts.convicts(|| part.fingerprint()) {
+                let text = "its call outlasted the broker's consumer timeout";
+                self.set_aside(part, format!("{text} {TIMEOUTS} times"), now);
+            } else if let Err(fault) = part.take_outcome() {
+                self.fail(part, *fault, now);
+            } else {
+                self.schedule.push(part);
             }
         }
     }
@@ -100,23 +128,13 @@ impl Worker {
         (ready.len() >= size || !waits).then_some(size)
     }
 
-    /// Whether the next call has a suspect that needs a mark, once that is known.
-    fn needs_marks(&self, retry: bool, size: usize) -> Option<bool> {
-        let watch = &self.session.as_ref()?.watch;
-        let needs_mark = |next: &Unsettled| match next.receipt {
-            Some(receipt) if Watch::is_suspect(next.delivery.redelivered(), next.returns) => {
-                watch.needs_mark(receipt.tag, next.returns)
-            }
-            _ => Some(false),
-        };
-        if !self.leaves_marks() {
-            Some(false)
-        } else if retry {
-            needs_mark(self.schedule.peek_retry()?)
-        } else {
-            let mut next = self.schedule.ready().iter().take(size);
-            next.try_fold(false, |any, one| Some(any | needs_mark(one)?))
+    /// The most care that a delivery in the next call needs, once that is known.
+    fn care_of_next(&self, retry: bool, size: usize) -> Option<Care> {
+        if retry {
+            return self.care(self.schedule.peek_retry()?);
         }
+        let mut next = self.schedule.ready().iter().take(size);
+        next.try_fold(Care::None, |most, one| Some(most.max(self.care(one)?)))
     }
 
     pub(super) fn start_call(&mut self, mut call: Call, now: Instant) {

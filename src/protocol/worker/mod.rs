@@ -14,11 +14,12 @@ use tokio::time::Instant;
 use self::{session::Session, stop::Stop};
 use super::{
     Action, Admission, Event, Forget, LongCall, MarkRequest, Notice, Reply, Request, Rules, Stalls,
-    Unsettled,
+    Unsettled, UsualCall,
     prefetch::Prefetch,
     schedule::Schedule,
     slots::Slots,
-    suspects::{Timeouts, Trial},
+    stalls::Stall,
+    suspects::{Ids, Timeouts, Trial},
     unsettled::Receipt,
 };
 use crate::{amqp::Inbound, telemetry::QueueMeters, topology::Queue};
@@ -47,8 +48,9 @@ pub(crate) struct Worker {
     /// The delivery for which the broker last timed a consumer out.
     timed_out: Option<Receipt>,
     dispositions: usize,
-    /// Names calls and marks.
-    ids: u64,
+    /// Since when calls have waited for a suspect to run alone.
+    held_up: Option<(Instant, Option<Stall>)>,
+    ids: Ids,
     finished: u64,
     out: Output,
 }
@@ -111,6 +113,7 @@ impl Worker {
         meters: QueueMeters,
         admission: Admission,
         stalls: Stalls,
+        usual: UsualCall,
     ) -> Self {
         Self {
             session: None,
@@ -119,12 +122,13 @@ impl Worker {
             stop: None,
             prefetch: Prefetch::new(&rules, admission.byte_budget()),
             schedule: Schedule::new(rules.is_serial()),
-            slots: Slots::new(rules.in_flight),
+            slots: Slots::new(rules.in_flight, usual),
             trials: Vec::new(),
             timeouts: Timeouts::default(),
             timed_out: None,
             dispositions: 0,
-            ids: 0,
+            held_up: None,
+            ids: Ids::default(),
             finished: 0,
             out: Output::default(),
             rules,
@@ -230,6 +234,9 @@ impl Worker {
 
     fn replied(&mut self, reply: Reply, now: Instant) {
         let Some(session) = &mut self.session else { return };
+        if matches!(reply, Reply::Census(_)) != session.subscription.awaits_census() {
+            return;
+        }
         let (answered, next) = session.subscription.answered();
         self.out.request(next);
         match (answered, reply) {
@@ -267,10 +274,5 @@ impl Worker {
 
     fn is_quiet(&self) -> bool {
         self.slots.is_idle() && self.dispositions == 0
-    }
-
-    fn next_id(&mut self) -> u64 {
-        self.ids += 1;
-        self.ids
     }
 }

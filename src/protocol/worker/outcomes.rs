@@ -8,8 +8,8 @@ use super::{POLL, Worker};
 use crate::{
     listener::{self, AckMode, Fault},
     protocol::{
-        Action, Call, Disposed, Disposition, Forget, Notice, Settlement, Unsettled,
-        delivery_limit::Risk, unsettled::Receipt,
+        Action, Call, Disposed, Disposition, Notice, Settlement, Unsettled, delivery_limit::Risk,
+        unsettled::Receipt,
     },
     retry::{Decision, Situation, Verdict},
     util::after,
@@ -21,7 +21,7 @@ const WAITS_BEFORE_STALL: u32 = 4;
 impl Worker {
     pub(super) fn end_call(
         &mut self,
-        Call { id, batch }: Call,
+        Call { id, mut batch }: Call,
         took: Duration,
         frees_slot: bool,
         now: Instant,
@@ -32,7 +32,7 @@ impl Worker {
         self.slots.end(id, batch.len(), took);
         self.prefetch.record_call(took);
         self.meters.call_duration.record(took);
-        self.end_trial(id, batch[0].outcome.is_ok());
+        self.end_trial(id, &mut batch[0]);
         for unsettled in batch {
             self.conclude(unsettled, now);
         }
@@ -101,6 +101,11 @@ impl Worker {
             && self.stop.as_ref().is_none_or(|stop| stop.allows_calls(session))
     }
 
+    /// It keeps its key, so that nothing overtakes it before the close returns it.
+    pub(super) fn keep_until_closed(&mut self, unsettled: Unsettled, now: Instant) {
+        self.schedule.retry_at(unsettled, after(now, Duration::MAX));
+    }
+
     /// Gives a message the policy's last action, with no call.
     pub(super) fn set_aside(&mut self, unsettled: Unsettled, text: String, now: Instant) {
         self.fail(unsettled, Fault { action: listener::Action::Undeliverable, text }, now);
@@ -110,8 +115,8 @@ impl Worker {
         let Fault { mut action, text } = fault;
         let unacked = unsettled.receipt.is_some();
         if action.is_retryable() && unacked && unsettled.delivery.is_cancelled() {
-            // The stop may be why it failed. It keeps its key, and the close returns it.
-            return self.schedule.retry_at(unsettled, after(now, Duration::MAX));
+            // The stop may be why it failed.
+            return self.keep_until_closed(unsettled, now);
         }
         // A batch is one call, and its items are about to show which of them fail.
         if matches!(action, listener::Action::Retry | listener::Action::RetryAfter(_)) {
@@ -216,7 +221,12 @@ impl Worker {
             session.rescuing -= 1;
         }
         match disposed {
-            Disposed::Settle(settlement) => self.settle(&unsettled, settlement),
+            Disposed::Settle(settlement) => {
+                self.settle(&unsettled, settlement);
+                if unsettled.convicted {
+                    self.close_case(&unsettled, now);
+                }
+            }
             Disposed::Failed(fault) => self.fail(unsettled, fault, now),
             // It keeps its key, so that nothing overtakes it before the close returns it.
             Disposed::Interrupted => self.stop.iter_mut().for_each(|stop| stop.leave_buffer()),
@@ -226,9 +236,6 @@ impl Worker {
     fn settle(&mut self, unsettled: &Unsettled, settlement: Settlement) {
         self.schedule.release(unsettled);
         self.finish(unsettled.receipt, settlement);
-        if let Some(session) = self.session.as_mut().filter(|_| unsettled.convicted) {
-            self.out.mark(session.watch.retract(Forget::Yes));
-        }
     }
 
     pub(super) fn finish(&mut self, receipt: Option<Receipt>, settlement: Settlement) {

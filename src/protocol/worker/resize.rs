@@ -22,6 +22,14 @@ const CENSUS_LIFE: Duration = Duration::from_secs(1);
 /// A listener that may be slow gathers this many returned messages one by one.
 const GATHERED_SINGLY: usize = 4;
 
+/// Why a buffer holds more than it should.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hoarding {
+    Slow,
+    /// Nothing at all is leaving it.
+    Stuck,
+}
+
 impl Worker {
     /// `hungry` says that a slot is free for want of a delivery.
     pub(super) fn resize(&mut self, hungry: bool, now: Instant) {
@@ -45,7 +53,7 @@ impl Worker {
             self.replace_consumer(prefetch, false);
         } else if session.returned == Returned::Taken {
             let hoarding = self.hoarding(now);
-            if !hoarding.is_some_and(|stuck| self.give_back(stuck, now)) {
+            if !hoarding.is_some_and(|hoarding| self.give_back(hoarding, now)) {
                 self.follow_listener(hoarding.is_some());
             }
         }
@@ -105,8 +113,7 @@ impl Worker {
         }
     }
 
-    /// If the buffer holds more than it should: whether nothing at all is leaving it.
-    fn hoarding(&mut self, now: Instant) -> Option<bool> {
+    fn hoarding(&mut self, now: Instant) -> Option<Hoarding> {
         let session = self.session.as_ref()?;
         let Unsettled { arrived, delivery, .. } = session.buffer.oldest()?;
         let arrived = *arrived;
@@ -121,11 +128,12 @@ impl Worker {
             current.number == delivery.envelope().consumer
                 && !is_excess(current.prefetch.into(), self.target())
         });
-        (stuck || !needed).then_some(stuck)
+        if stuck { Some(Hoarding::Stuck) } else { (!needed).then_some(Hoarding::Slow) }
     }
 
     /// Takes the next step towards giving the buffer back, and returns whether it has.
-    fn give_back(&mut self, stuck: bool, now: Instant) -> bool {
+    fn give_back(&mut self, hoarding: Hoarding, now: Instant) -> bool {
+        let stuck = hoarding == Hoarding::Stuck;
         let (target, ordered) = (if stuck { 1 } else { self.target() }, self.rules.is_ordered());
         let Some(session) = &mut self.session else { return false };
         if self.rules.key.is_some() || session.fragile || session.facts.single_active == Some(true)
@@ -167,7 +175,10 @@ impl Worker {
 
     pub(super) fn take_census(&mut self, census: Option<Census>, now: Instant) {
         let Some(session) = &self.session else { return };
-        let singly = self.prefetch.least() == 1 && session.acks.unsettled() < GATHERED_SINGLY;
+        let ready = census.filter(|census| census.consumers > 0).map(|census| census.ready);
+        let singly = ready.is_some()
+            && self.prefetch.least() == 1
+            && session.acks.unsettled() < GATHERED_SINGLY;
         let gathering = session.may_gather().then(|| if singly { 1 } else { session.room() });
         let wide = session.subscription.consumer().is_some_and(|consumer| consumer.prefetch > 1);
         let Some(session) = &mut self.session else { return };
@@ -179,7 +190,6 @@ impl Worker {
         session.census = Some((now, free && session.facts.single_active == Some(false)));
 
         if session.returned == Returned::Uncounted && self.stop.is_none() {
-            let ready = census.filter(|census| census.consumers > 0).map(|census| census.ready);
             // Beside a competing consumer there is no order to keep.
             let next = if wide || rivals {
                 Returned::Taken

@@ -17,7 +17,6 @@ use crate::{
         delivery_limit::{DeliveryLimit, Risk, may_have_inherited},
         prefetch::Prefetch,
         returned::Returned,
-        stalls::Stall,
         subscription::Subscription,
         suspects::Watch,
     },
@@ -65,8 +64,6 @@ pub(super) struct Session {
     pub(super) last_taken: Instant,
     /// When the broker was last given room for more deliveries.
     pub(super) last_credit: Instant,
-    /// Since when calls have waited for a suspect to run alone.
-    pub(super) held_up: Option<(Instant, Option<Stall>)>,
     pub(super) closing: bool,
 }
 
@@ -110,7 +107,6 @@ impl Session {
             own_consumers: 0,
             last_taken: now,
             last_credit: now,
-            held_up: None,
             closing: false,
         }
     }
@@ -143,7 +139,7 @@ impl Session {
         if risk == Risk::Doomed {
             self.rescues.push_back(unsettled);
         } else {
-            if Watch::is_suspect(redelivered, returns) {
+            if unsettled.is_suspect() {
                 self.watch.note_suspect(tag);
             }
             let expedited = self.expedite && unsettled.delivery.priority().is_expedited();

@@ -82,11 +82,13 @@ impl Worker {
 
     pub(super) fn wind_down(&mut self, now: Instant) {
         let (Some(stop), Some(session)) = (&mut self.stop, &mut self.session) else { return };
+        session.subscription.drop_census();
         let stuck = self.stalls.any() || self.admission.circuit_open();
         if session.returned == Returned::Uncounted && !session.may_gather() {
             session.returned = Returned::Left;
         }
-        if stuck || session.returned.is_unsorted() {
+        let retrying = stop.calls == Calls::Head && self.schedule.next_retry().is_some();
+        if stuck || retrying || session.returned.is_unsorted() {
             stop.leave_buffer();
         } else if stop.calls == Calls::Gathered {
             stop.calls = Calls::Head;
@@ -169,6 +171,7 @@ impl Worker {
         let (Some(stop), Some(session)) = (&mut self.stop, &mut self.session) else { return };
         let held = session.acks.unfinished();
         stop.held_at_end.get_or_insert(held);
+        stop.leave_buffer();
         session.flush(&mut self.out, now);
         if session.limit.can_be_inherited() && !session.nothing_in_transit(&mut self.out, now) {
             return;

@@ -9,20 +9,20 @@ use super::{POLL, Worker};
 use crate::{
     listener::AckMode,
     protocol::{
-        Call, Forget, MarkRequest, Notice, Subject, Unsettled,
-        suspects::{CRASHES_ALONE, Company, Stage, Trial},
+        Call, Forget, MarkRequest, Marks, Notice, Subject, Unsettled,
+        suspects::{CRASHES_ALONE, Care, Company, Purpose, Stage, Trial},
     },
     util::after,
 };
 
 /// Calls that wait this long for a suspect to run alone count as stalled.
 const HELD_UP: Duration = Duration::from_secs(3);
-/// A suspect waits no longer than this for the other calls of the process to end.
+/// A suspect that has waited this long for the other calls of the process runs beside them.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 impl Worker {
     /// No crash brings back a message that is acked before its call, or one of a temporary queue.
-    pub(super) fn leaves_marks(&self) -> bool {
+    fn leaves_marks(&self) -> bool {
         self.rules.ack_mode != AckMode::OnReceipt && !self.queue.is_temporary()
     }
 
@@ -32,109 +32,119 @@ impl Worker {
         let Some(session) = self.session.as_mut().filter(|open| wanted && !open.closing) else {
             return;
         };
-        let next_id = || {
-            self.ids += 1;
-            self.ids
-        };
         let oldest = session.acks.oldest().map(|(tag, _)| tag);
         let starved = session.watch.crashes() > 0
             && session.subscription.consumer().is_some()
             && !session.is_at_limit();
-        self.out.mark(session.watch.poll(oldest, starved, next_id, now));
+        self.out.mark(session.watch.poll(oldest, starved, &mut self.ids, now));
         session.watch.wake_at().inspect(|&time| _ = self.out.is_due(time, now));
+    }
+
+    /// How a delivery is to be called, once that is known.
+    pub(super) fn care(&self, next: &Unsettled) -> Option<Care> {
+        match (&self.session, next.receipt) {
+            (Some(session), Some(receipt)) if next.is_suspect() && self.leaves_marks() => {
+                session.watch.care(receipt.tag, next.returns)
+            }
+            _ => Some(Care::None),
+        }
     }
 
     pub(super) fn free_slots(&self) -> usize {
         self.slots.free() - self.trials.iter().filter(|trial| trial.suspect.is_some()).count()
     }
 
-    pub(super) fn has_room_for_trial(&self) -> bool {
-        self.trials.len() < Company::WIDEST
+    pub(super) fn begin_trial(&mut self, suspect: Unsettled, purpose: Purpose) {
+        let (id, fingerprint) = (self.ids.next(), suspect.fingerprint());
+        let (stage, company, suspect) = (Stage::Counting, Company::Many, Some(suspect));
+        self.trials.push(Trial { id, fingerprint, purpose, stage, company, crashes: 0, suspect });
+        self.out.mark(MarkRequest::Count { id, subject: Subject::InCompany(fingerprint) });
     }
 
-    pub(super) fn begin_trial(&mut self, id: u64, suspect: Unsettled) {
-        let subject = Subject::Message(suspect.fingerprint());
-        let (stage, company) = (Stage::Counting, Company::Of(Company::WIDEST));
-        self.trials.push(Trial { id, subject, stage, company, suspect: Some(suspect) });
-        self.out.mark(MarkRequest::Count { id, subject });
-    }
-
-    pub(super) fn counted(&mut self, id: u64, marks: Option<u32>, now: Instant) {
+    pub(super) fn counted(&mut self, id: u64, marks: Marks, now: Instant) {
         let Some(session) = &mut self.session else { return };
-        let before = session.watch.crashes();
-        if session.watch.counted(id, marks, now) {
-            if let Some(crashes) = marks.filter(|&crashes| crashes > before) {
-                self.out.report(Notice::Slowed(format!(
-                    "a process has died while it held redelivered messages ({crashes} so far); \
-                     they are called with care, to find one that may be crashing it"
-                )));
-            }
-            return;
+        let (before, left) = (session.watch.crashes(), marks.left());
+        if session.watch.counted(id, marks, now) && left > before {
+            self.out.report(Notice::Slowed(format!(
+                "a process has died while it held redelivered messages ({left} so far); they are \
+                 called with care, to find one that may be crashing it"
+            )));
         }
         let Some(index) = self.trials.iter().position(|trial| trial.id == id) else { return };
         let trial = &mut self.trials[index];
-        match (trial.stage, Company::after(marks.unwrap_or(0))) {
-            (Stage::Counting, Some(company)) => {
-                (trial.stage, trial.company) = (Stage::Waiting(now), company);
+        match trial.stage {
+            Stage::Counting => {
+                let failed_alone =
+                    trial.suspect.as_ref().is_some_and(|suspect| suspect.failed_alone);
+                trial.company = if failed_alone { Company::Few } else { Company::after(left) };
+                (trial.stage, trial.crashes) = (Stage::Waiting(now), left);
             }
-            (Stage::Counting, None) => {
-                let Some(killer) = self.trials.remove(index).suspect else { return };
-                let text = format!(
-                    "it is crashing its consumer: the process died {CRASHES_ALONE} times while \
-                     nothing but this message was being handled"
-                );
-                self.set_aside(Unsettled { convicted: true, ..killer }, text, now);
+            Stage::Marking if trial.company == Company::Alone && left >= CRASHES_ALONE => {
+                let trial = self.trials.remove(index);
+                self.convict(trial, now);
             }
-            _ => trial.stage = Stage::Marked,
+            Stage::Marking => trial.stage = Stage::Marked,
+            _ => {}
         }
+    }
+
+    fn convict(&mut self, Trial { id, purpose, suspect, .. }: Trial, now: Instant) {
+        self.out.mark(MarkRequest::Retract { id, forget: Forget::No });
+        let Some(mut killer) = suspect else { return };
+        if purpose == Purpose::Unpack {
+            killer.restore();
+        }
+        let text = format!(
+            "it is crashing its consumer: the process died {CRASHES_ALONE} times while nothing but \
+             this message was being handled"
+        );
+        self.set_aside(Unsettled { convicted: true, ..killer }, text, now);
     }
 
     pub(super) fn advance_trials(&mut self, now: Instant) {
-        let cleared = self.is_cleared();
         let mut index = 0;
-        while let Some(&Trial { id, subject, stage, company, .. }) = self.trials.get(index) {
-            index += 1;
-            let suspect = match stage {
-                // The killer has been found, here or by another worker. In company a mark would
-                // prove nothing, so it gets none.
-                Stage::Waiting(_) if cleared => {
-                    if !self.join(now) {
-                        self.out.wake(now + POLL);
-                        continue;
-                    }
-                    index -= 1;
-                    self.trials.remove(index).suspect
+        while let Some(&Trial { id, purpose, stage, .. }) = self.trials.get(index) {
+            if let Stage::Waiting(since) = stage
+                && self.has_its_company(index, since, now)
+            {
+                self.trials[index].stage = Stage::Marking;
+                self.out.mark(MarkRequest::Place { id, subject: self.trials[index].subject() });
+            } else if let Some(suspect) =
+                self.trials[index].suspect.take_if(|_| stage == Stage::Marked)
+            {
+                if purpose == Purpose::Call {
+                    self.trials[index].stage = Stage::Called(now);
+                    self.start_call(Call { id, batch: smallvec![suspect] }, now);
+                } else {
+                    self.unpack(suspect, now);
+                    self.trials.remove(index);
+                    self.out.mark(MarkRequest::Retract { id, forget: Forget::No });
+                    continue;
                 }
-                Stage::Waiting(since) if self.has_its_company(company, since, now) => {
-                    self.trials[index - 1].stage = Stage::Marking;
-                    self.out.mark(MarkRequest::Place { id, subject });
-                    None
-                }
-                Stage::Marked => self.trials[index - 1].suspect.take(),
-                _ => None,
-            };
-            if let Some(suspect) = suspect {
-                self.start_call(Call { id, batch: smallvec![suspect] }, now);
             }
+            index += 1;
         }
     }
 
-    fn is_cleared(&self) -> bool {
-        self.session.as_ref().is_some_and(|session| session.watch.crashes() == 0)
-    }
-
-    fn has_its_company(&mut self, company: Company, since: Instant, now: Instant) -> bool {
-        let peers = self.trials.iter().filter(|trial| trial.is_under_way());
-        let peers = peers.filter(|trial| trial.company == company).count();
+    fn has_its_company(&mut self, index: usize, since: Instant, now: Instant) -> bool {
+        // Once the queue's marks are gone, the killer has been found, here or by another worker.
+        match self.session.as_ref().and_then(|session| session.watch.latest_count()) {
+            None => return false,
+            Some(0) => self.trials[index].company = Company::Many,
+            Some(_) if now >= since + LONGEST_WAIT => self.trials[index].company = Company::Few,
+            Some(_) => {}
+        }
+        let company = self.trials[index].company;
+        let peers =
+            self.trials.iter().filter(|trial| trial.is_under_way() && trial.company == company);
+        if peers.count() >= company.size() {
+            return false;
+        }
+        let claimed = company == Company::Alone && self.admission.claim();
+        self.yield_isolation(now);
         let admitted = match company {
-            Company::Of(most) if peers >= most => return false,
-            Company::Of(_) => self.join(now),
-            Company::Alone if peers > 0 => return false,
-            Company::Alone => {
-                let claimed = self.admission.claim();
-                self.yield_isolation(now);
-                claimed && (self.admission.is_alone() || now >= after(since, LONGEST_WAIT))
-            }
+            Company::Alone => claimed && self.admission.is_alone(),
+            _ => self.join(now),
         };
         if !admitted {
             self.out.wake(now + POLL);
@@ -145,10 +155,9 @@ impl Worker {
     /// Whether a call may start beside others, which it may not while a suspect is to run alone.
     pub(super) fn join(&mut self, now: Instant) -> bool {
         let joined = self.admission.join();
-        let Some(session) = &mut self.session else { return joined };
         if joined {
-            session.held_up = None;
-        } else if let (since, stall @ None) = session.held_up.get_or_insert((now, None))
+            self.held_up = None;
+        } else if let (since, stall @ None) = self.held_up.get_or_insert((now, None))
             && now >= *since + HELD_UP
         {
             let cause = "calls wait while a message that may be crashing the process runs alone";
@@ -158,13 +167,21 @@ impl Worker {
         joined
     }
 
-    /// Tells the other workers of the process what they need no longer wait for. That includes a
-    /// call that hangs.
+    /// Tells the other workers of the process what they need no longer wait for. That includes
+    /// calls that hang, alone or not.
     pub(super) fn yield_isolation(&mut self, now: Instant) {
-        let cleared = self.is_cleared();
-        let alone =
-            |trial: &Trial| trial.company == Company::Alone && (trial.is_under_way() || !cleared);
-        if !self.trials.iter().any(alone) {
+        for trial in self.trials.iter_mut().filter(|trial| trial.company == Company::Alone) {
+            if let Stage::Called(start) = trial.stage
+                && self.out.is_due(after(start, trial.solitude(self.slots.patience())), now)
+            {
+                // With company, a crash proves less.
+                self.out.mark(MarkRequest::Retract { id: trial.id, forget: Forget::No });
+                trial.company = Company::Few;
+                self.out.mark(MarkRequest::Place { id: trial.id, subject: trial.subject() });
+                self.admission.release_claim();
+            }
+        }
+        if !self.trials.iter().any(|trial| trial.company == Company::Alone) {
             self.admission.release_claim();
         }
         let marking =
@@ -173,34 +190,60 @@ impl Worker {
         if !marking && (hung || self.slots.is_idle()) {
             self.admission.leave();
         }
-        if let Some(session) = self.session.as_mut().filter(|open| open.held_up.is_some())
-            && !self.admission.is_claimed()
-        {
-            session.held_up = None;
-        }
+        self.held_up.take_if(|_| !self.admission.is_claimed());
     }
 
     /// A call has ended, so it did not kill the process. Only success clears its earlier marks,
     /// since a retry might still.
-    pub(super) fn end_trial(&mut self, id: u64, succeeded: bool) {
+    pub(super) fn end_trial(&mut self, id: u64, suspect: &mut Unsettled) {
         let Some(index) = self.trials.iter().position(|trial| trial.id == id) else { return };
-        self.trials.remove(index);
+        let Trial { fingerprint, company, .. } = self.trials.remove(index);
+        let (alone, succeeded) = (company == Company::Alone, suspect.outcome.is_ok());
         let forget = if succeeded { Forget::Yes } else { Forget::No };
         self.out.mark(MarkRequest::Retract { id, forget });
-        if let Some(session) = self.session.as_mut().filter(|_| succeeded) {
+        suspect.failed_alone = alone && !succeeded;
+        if let Err(fault) = &mut suspect.outcome {
+            // It may have needed one of the calls that it kept from starting.
+            if alone && fault.action.is_retryable() {
+                fault.action = crate::listener::Action::Repeat;
+            }
+            return;
+        }
+        if alone {
+            self.out.mark(MarkRequest::Erase(Subject::InCompany(fingerprint)));
+        }
+        for twin in self.trials.iter_mut().filter(|twin| twin.fingerprint == fingerprint) {
+            twin.company = if twin.is_under_way() { twin.company } else { Company::Many };
+        }
+        if let Some(session) = &mut self.session {
             self.out.mark(session.watch.acquit(self.prefetch.most()));
         }
     }
 
-    /// Retracts every mark, and leaves the suspects that have not been called in the schedule.
+    /// The parked copy of a killer is confirmed, so the others need no more care.
+    pub(super) fn close_case(&mut self, killer: &Unsettled, now: Instant) {
+        let fingerprint = killer.fingerprint();
+        if let Some(session) =
+            self.session.as_mut().filter(|open| !open.subscription.is_withholding())
+        {
+            session.flush(&mut self.out, now);
+        }
+        for subject in [Subject::InCompany(fingerprint), Subject::Alone(fingerprint)] {
+            self.out.mark(MarkRequest::Erase(subject));
+        }
+        if let Some(session) = &mut self.session {
+            self.out.mark(session.watch.retract(Forget::Yes));
+        }
+    }
+
+    /// Retracts the marks of the trials that are not kept, and leaves their suspects to the close.
     pub(super) fn end_trials(&mut self, keep: impl Fn(&Trial) -> bool, now: Instant) {
-        for trial in self.trials.extract_if(.., |trial| !keep(trial)) {
+        let ended: Vec<_> = self.trials.extract_if(.., |trial| !keep(trial)).collect();
+        for trial in ended {
             if trial.is_under_way() {
                 self.out.mark(MarkRequest::Retract { id: trial.id, forget: Forget::No });
             }
-            if let Some(suspect) = trial.suspect {
-                self.schedule.retry_at(suspect, after(now, Duration::MAX));
-            }
+            trial.suspect.into_iter().for_each(|suspect| self.keep_until_closed(suspect, now));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A message that kills its process is parked alone, and the rest go on at full speed.
 
-use harness::{PATIENCE, Permissions, Rabbit, eventually_within};
+use harness::{PATIENCE, Permissions, Rabbit, eventually, eventually_within};
 use rabbit_listener::Queue;
 use tokio::time::{Instant, sleep};
 
@@ -20,13 +20,12 @@ struct Fleet {
     program: Program,
     running: Vec<Replica>,
     dead: Vec<Replica>,
-    crashes_allowed: usize,
 }
 
 impl Fleet {
     fn start(url: String, program: Program, size: usize) -> Self {
         let running = (0..size).map(|_| program.spawn(&url)).collect();
-        Self { url, program, running, dead: Vec::new(), crashes_allowed: 10 }
+        Self { url, program, running, dead: Vec::new() }
     }
 
     /// In order, as long as one replica consumes at a time.
@@ -39,12 +38,13 @@ impl Fleet {
             let mut replica = self.running.remove(index);
             replica.kill().await;
             let called = replica.printed("begin");
-            assert!(called.contains(&"abort".into()), "it died of something else: {called:?}");
+            let aborted = called.iter().any(|line| line.starts_with("abort"));
+            assert!(aborted, "it died of something else: {called:?}");
             self.dead.push(replica);
             self.running.push(self.program.spawn(&self.url));
         }
         let crashes = self.dead.len();
-        assert!(crashes <= self.crashes_allowed, "it is not parked after {crashes} crashes");
+        assert!(crashes <= 10, "it is not parked after {crashes} crashes");
     }
 
     /// Runs until the killer is parked and `innocents` are handled, and returns the killer's error.
@@ -56,7 +56,7 @@ impl Fleet {
             let left = missing(innocents, &handled).len();
             assert_none_parked(rabbit, "neighbour").await;
             for (body, reason) in take_parked(rabbit, "q").await {
-                assert_eq!(body, "abort", "an innocent is parked: {reason}");
+                assert!(body.starts_with("abort"), "an innocent is parked: {reason}");
                 error = Some(reason);
             }
             if let (0, Some(error)) = (left, &error) {
@@ -177,9 +177,75 @@ async fn a_user_who_may_declare_nothing_parks_a_killer_alone_from_someone_elses_
     let permissions = Permissions { configure: "^$", ..Permissions::ALL };
     let user = rabbit.add_user("service", "secret", permissions).await;
 
-    // With no queue to keep evidence in, only the nearness of the limit can park it.
-    let fleet = Fleet::start(user.url, Program::with("in_flight = 8"), 1);
-    Fleet { crashes_allowed: 20, ..fleet }.outlast_the_killer(&rabbit, &innocents).await;
+    let mut fleet = Fleet::start(user.url, Program::with("in_flight = 8"), 1);
+    fleet.outlast_the_killer(&rabbit, &innocents).await;
+}
+
+#[tokio::test]
+async fn a_user_who_may_not_make_marks_parks_a_killer_alone_by_its_count() {
+    let (ours, theirs) = (Queue::quorum("q"), Queue::quorum("q").plain());
+    for (queue, configure) in [(ours, r"^q(\.dlq)?$"), (theirs.single_active_consumer(), r"\.dlq$")]
+    {
+        let (rabbit, innocents) = (with_queue(queue).await, numbered("n", 0..249));
+        publish_with_a_killer(&rabbit, &innocents).await;
+        let permissions = Permissions { configure, ..Permissions::ALL };
+        let user = rabbit.add_user("service", "secret", permissions).await;
+
+        let mut fleet = Fleet::start(user.url, Program::default(), 1);
+        fleet.outlast_the_killer(&rabbit, &innocents).await;
+
+        assert_in_order(&innocents, &fleet.handled());
+        let warns = |line: &String| line.contains(" WARN ") && line.contains("q.crashes");
+        assert!(fleet.running[0].lines().iter().any(warns));
+    }
+}
+
+#[tokio::test]
+async fn identical_messages_that_run_beside_a_killer_are_not_parked_and_no_mark_is_left() {
+    let rabbit = with_queue(Queue::quorum("q")).await;
+    rabbit.publish_many("q", [["take 300"; 6].as_slice(), &["abort"]].concat()).await;
+    let mut fleet = Fleet::start(rabbit.url(), Program::with("in_flight = 8"), 1);
+
+    fleet.outlast_the_killer(&rabbit, &[]).await;
+
+    eventually("all six are handled", || async { fleet.handled().len() >= 6 }).await;
+    assert_none_parked(&rabbit, "q").await;
+    eventually("the marks are gone", || async { rabbit.list_queues().await.len() == 2 }).await;
+}
+
+#[tokio::test]
+async fn a_message_that_kills_at_its_retry_or_in_the_key_function_is_parked_alone() {
+    for (killer, program) in [
+        ("abort on retry", Program::default()),
+        ("abort in key", Program::with("in_flight = 8").shaped("keyed")),
+    ] {
+        let (rabbit, innocents) = (with_queue(Queue::quorum("q")).await, keyed(20, 4));
+        rabbit
+            .publish_many("q", [&innocents[..9], &[killer.into()], &innocents[9..]].concat())
+            .await;
+        let mut fleet = Fleet::start(rabbit.url(), program, 1);
+        assert_mentions(fleet.outlast_the_killer(&rabbit, &innocents).await, "crash");
+    }
+}
+
+#[tokio::test]
+async fn a_suspect_that_hangs_alone_holds_up_its_process_only_until_it_is_overdue() {
+    let (rabbit, program) =
+        (with_queue(Queue::quorum("q")).await, Program::default().shaped("neighbour"));
+    rabbit.declare_quorum("neighbour").await;
+    rabbit.publish("q", "hold").await;
+    for _ in 0..5 {
+        let mut replica = program.spawn(&rabbit.url());
+        replica.until_printed(PATIENCE, "begin hold").await;
+        replica.kill().await;
+    }
+    let replica = program.spawn(&rabbit.url());
+    replica.until_printed(PATIENCE, "begin hold").await;
+    assert!(rabbit.list_queues().await.iter().any(|queue| queue.name.ends_with(".alone")));
+
+    rabbit.publish("neighbour", "tea").await;
+
+    replica.until_printed(2 * PATIENCE, "end tea").await;
 }
 
 /// One call at a time would need twice this wait to get through what was running at a crash.

@@ -60,3 +60,23 @@ async fn a_batch_listener_keeps_to_the_budget() {
 async fn eight_workers_keep_to_one_budget() {
     stays_under_the_ceiling(Queue::classic("q"), Program::with("consumers = 8")).await;
 }
+
+#[tokio::test]
+async fn batches_are_filled_from_disk_as_far_as_the_budget_goes() {
+    let ((rabbit, broker), sizes) = (crate::support::setup().await, crate::support::Seen::new());
+    rabbit.declare_classic("q").await;
+    rabbit.publish_many("q", vec![vec![0; 100 << 10]; 100]).await;
+    let seen = sizes.clone();
+    let handler = move |batch: Vec<rabbit_listener::Delivery>| {
+        seen.push(batch.len());
+        // What waits behind this call is then older than the batch's wait.
+        tokio::time::sleep(crate::support::ms(150))
+    };
+    let builder = crate::support::builder(&broker).queue("q").byte_budget(1 << 20);
+    let _container = builder.batch_handler(handler).start().await.unwrap();
+
+    harness::eventually("all are handled", || async { sizes.all().iter().sum::<usize>() == 100 })
+        .await;
+    let sizes = sizes.all();
+    assert!(sizes.len() <= 30 && sizes.iter().all(|&size| size <= 11), "{sizes:?}");
+}
