@@ -36,6 +36,9 @@ struct Record {
     renewals: u32,
     deleted: bool,
     crashes: u32,
+    /// Its call has failed when it had used half of the usual delivery limit.
+    failed_near_limit: bool,
+    raced_cancel: bool,
 }
 
 struct Running {
@@ -48,7 +51,8 @@ struct Running {
 pub(super) struct Audit {
     records: Vec<Record>,
     running: Vec<Running>,
-    /// How often a process was killed from outside while it held a mark, and ran no other call.
+    /// How often a process was killed or cut off while it held a mark, and ran no other call. The
+    /// broker cannot tell the two apart.
     killed_alone: BTreeMap<Subject, u32>,
     deletions: usize,
     /// Messages have used half of a limit that can be reached, and a channel has been lost since.
@@ -76,6 +80,14 @@ impl Audit {
         self.records.iter().all(|record| record.handled || record.parked || record.deleted)
     }
 
+    fn note_count(&mut self, scenario: &Scenario, count: u32) {
+        self.near_limit |= !scenario.unlimited
+            && !scenario.queue.single_active
+            && count >= 10
+            && (scenario.has_fault(Fault::is_abrupt)
+                || self.records.iter().any(|it| it.crashes > 0));
+    }
+
     pub(super) fn called(
         &mut self,
         scenario: &Scenario,
@@ -86,11 +98,7 @@ impl Audit {
         let before = self.running.len();
         for delivery in call.batch.iter().map(|one| &one.delivery) {
             let message = number(delivery);
-            self.near_limit |= !scenario.unlimited
-                && !scenario.queue.single_active
-                && delivery.delivery_count() >= 10
-                && (scenario.has_fault(Fault::is_abrupt)
-                    || self.records.iter().any(|it| it.crashes > 0));
+            self.note_count(scenario, delivery.delivery_count());
             if let Some(key) = scenario.key(message).filter(|_| connected) {
                 let same_key = |other: usize| scenario.key(other) == Some(key);
                 let mut others = self.running[..before].iter();
@@ -113,6 +121,7 @@ impl Audit {
                 let excused = self.near_limit
                     || unsortable
                     || self.records[message].set_aside
+                    || self.records[message].raced_cancel && !scenario.queue.single_active
                     || self.renewing;
                 if let Some(earlier) = overtaken.filter(|_| !excused) {
                     return Err(format!("{message} overtook {earlier}"));
@@ -129,6 +138,8 @@ impl Audit {
             let running =
                 self.running.iter().position(|it| (it.worker, it.message) == (worker, message));
             self.running.remove(running.expect("it was called"));
+            self.records[message].failed_near_limit |=
+                one.outcome.is_err() && one.delivery.delivery_count() >= 10;
             if one.outcome.is_ok() && !std::mem::replace(&mut self.records[message].handled, true) {
                 self.progressed = now;
             }
@@ -138,6 +149,15 @@ impl Audit {
     pub(super) fn set_aside(&mut self, message: usize, renewal: bool) {
         self.renewing |= renewal;
         self.records[message].set_aside = true;
+    }
+
+    /// A message that is published just now goes back ahead of the buffer. That shows if the
+    /// buffer goes back too, which takes a crash or a lost connection.
+    pub(super) fn cancelled_to_drain(&mut self, scenario: &Scenario, now: Time) {
+        for (record, message) in self.records.iter_mut().zip(&scenario.messages) {
+            record.raced_cancel |=
+                now.checked_sub(message.sent).is_some_and(|age| age <= scenario.latency * 4);
+        }
     }
 
     pub(super) fn renewed(&mut self, message: usize) {
@@ -151,15 +171,20 @@ impl Audit {
         now: Time,
     ) -> Verdict {
         let (message, count) = (number(&unsettled.delivery), unsettled.delivery.delivery_count());
+        self.note_count(scenario, count);
         let alone =
             self.killed_alone.get(&Subject::Alone(unsettled.fingerprint())).copied().unwrap_or(0);
+        let crashed = self.records.iter().any(|it| it.crashes > 0);
         let record = &mut self.records[message];
         (record.parked, self.progressed) = (true, now);
         let guilty = matches!(scenario.messages[message].behaviour, Behaviour::Hopeless)
             || record.crashes > 0 && record.crashes + alone >= 3
-            || alone >= 3;
-        // Deploys alone use up a limit only where one consumer must take a whole buffer each time.
+            // A worker that comes back erases its marks, so lost connections alone convict nobody.
+            || alone >= 3 && (scenario.has_fault(|it| matches!(it, Fault::Kill(_))) || crashed);
+        // Deploys alone use up a limit only where one consumer must take a whole buffer each time,
+        // or where they go on to interrupt the retries of a message that is near it.
         let charged = scenario.queue.single_active
+            || self.records.iter().any(|it| it.failed_near_limit)
             || scenario.has_fault(Fault::is_abrupt)
             || scenario.messages.iter().any(|message| {
                 matches!(message.behaviour, Behaviour::Killer | Behaviour::KillerOnRetry)
@@ -193,14 +218,20 @@ impl Audit {
 
     /// The process has ended, and had not taken back these marks.
     pub(super) fn died(&mut self, replica: usize, marks: Vec<Subject>) {
-        if self.running.extract_if(.., |it| it.worker.replica == replica).count() <= 1 {
-            marks.into_iter().for_each(|mark| *self.killed_alone.entry(mark).or_default() += 1);
-        }
+        let calls = self.running.extract_if(.., |it| it.worker.replica == replica).count();
+        self.note_marks(calls, marks);
     }
 
-    pub(super) fn cut_off(&mut self, replica: usize) {
+    pub(super) fn cut_off(&mut self, replica: usize, marks: Vec<Subject>) {
         let running = self.running.iter_mut().filter(|it| it.worker.replica == replica);
-        running.for_each(|running| running.connected = false);
+        let calls = running.map(|running| running.connected = false).count();
+        self.note_marks(calls, marks);
+    }
+
+    fn note_marks(&mut self, calls: usize, marks: Vec<Subject>) {
+        for mark in marks.into_iter().filter(|_| calls <= 1) {
+            *self.killed_alone.entry(mark).or_default() += 1;
+        }
     }
 }
 
@@ -255,7 +286,7 @@ impl World {
         let working = connected && driver.stopping.is_none();
         // It may keep what its slots and its next call need. While a suspect runs alone it keeps its
         // retries too, and health says so.
-        let needed = workload.in_flight.max(workload.busy_slots) + replica.rules.call_size();
+        let needed = (workload.busy_slots + 1) * replica.rules.call_size();
         since(&mut driver.hoarding, working && workload.held > needed && !driver.stalls.any());
         since(&mut driver.idle, working && workload.held + workload.in_flight == 0);
 

@@ -161,6 +161,8 @@ impl World {
                 // A classic queue's channel delivers what is in transit, ahead of its answer.
                 if self.scenario.queue.kind == Kind::Classic {
                     self.deliver(channel, usize::MAX);
+                } else if self.scenario.finish_buffered {
+                    self.audit.cancelled_to_drain(&self.scenario, self.now);
                 }
             }
             Request::Census => {

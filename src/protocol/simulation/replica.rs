@@ -150,13 +150,10 @@ impl World {
     }
 
     pub(super) fn kill(&mut self, index: usize) {
-        let workers = std::mem::take(&mut self.replicas[index].workers);
-        if workers.is_empty() {
+        if std::mem::take(&mut self.replicas[index].workers).is_empty() {
             return;
         }
-        let held = self.live_channels(index).into_iter().flat_map(|(_, it)| self.marks_of(it));
-        let marks = held.chain(workers.into_iter().flat_map(|driver| driver.stranded)).collect();
-        self.audit.died(index, marks);
+        self.audit.died(index, self.held_marks(index));
         self.drop_connection(index, Duration::ZERO);
         self.within(RESTART, Step::Start { replica: index, process: true });
     }
@@ -170,9 +167,13 @@ impl World {
             self.driver(id).into_iter().for_each(|driver| driver.stranded.extend(&marks));
             self.at(noticed, Step::Worker(id, WorkerStep::Lost(channel)));
         }
-        self.audit.cut_off(index);
+        self.audit.cut_off(index, self.held_marks(index));
         let dropped = least + self.up_to(spread);
         self.drop_connection(index, dropped);
+    }
+
+    fn held_marks(&self, replica: usize) -> Vec<Subject> {
+        self.live_channels(replica).into_iter().flat_map(|(_, it)| self.marks_of(it)).collect()
     }
 
     fn live_channels(&self, replica: usize) -> Vec<(WorkerId, usize)> {

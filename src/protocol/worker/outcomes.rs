@@ -223,8 +223,8 @@ impl Worker {
         match disposed {
             Disposed::Settle(settlement) => {
                 self.settle(&unsettled, settlement);
-                if unsettled.convicted {
-                    self.close_case(&unsettled, now);
+                if let Some(session) = self.session.as_mut().filter(|_| unsettled.convicted) {
+                    session.parked_killers.push(unsettled.fingerprint());
                 }
             }
             Disposed::Failed(fault) => self.fail(unsettled, fault, now),

@@ -48,6 +48,8 @@ pub(super) struct Session {
     loading: Option<(Unsettled, bool)>,
     pub(super) returned: Returned,
     pub(super) watch: Watch,
+    /// The fingerprints of those whose marks are still to be erased.
+    pub(super) parked_killers: Vec<u128>,
     /// Of the latest delivery.
     pub(super) risk: Option<Risk>,
     /// It has had a delivery that any return deletes, so one may be in transit.
@@ -99,6 +101,7 @@ impl Session {
             loading: None,
             returned: if may_turn { Returned::Unseen } else { Returned::Taken },
             watch: Watch::default(),
+            parked_killers: Vec::new(),
             risk: None,
             fragile: false,
             spilling: false,

@@ -28,6 +28,7 @@ impl Worker {
 
     /// Holds a mark on the queue for as long as the worker holds suspects.
     pub(super) fn watch(&mut self, now: Instant) {
+        self.close_cases(now);
         let wanted = self.leaves_marks();
         let Some(session) = self.session.as_mut().filter(|open| wanted && !open.closing) else {
             return;
@@ -220,20 +221,20 @@ impl Worker {
         }
     }
 
-    /// The parked copy of a killer is confirmed, so the others need no more care.
-    pub(super) fn close_case(&mut self, killer: &Unsettled, now: Instant) {
-        let fingerprint = killer.fingerprint();
-        if let Some(session) =
-            self.session.as_mut().filter(|open| !open.subscription.is_withholding())
-        {
-            session.flush(&mut self.out, now);
+    /// Once a killer's ack has left, the others need no more care. Until then it could come back,
+    /// and its marks must convict it again.
+    fn close_cases(&mut self, now: Instant) {
+        let Some(session) = &mut self.session else { return };
+        if session.parked_killers.is_empty() || session.subscription.is_withholding() {
+            return;
         }
-        for subject in [Subject::InCompany(fingerprint), Subject::Alone(fingerprint)] {
-            self.out.mark(MarkRequest::Erase(subject));
+        session.flush(&mut self.out, now);
+        for fingerprint in session.parked_killers.drain(..) {
+            for subject in [Subject::InCompany(fingerprint), Subject::Alone(fingerprint)] {
+                self.out.mark(MarkRequest::Erase(subject));
+            }
         }
-        if let Some(session) = &mut self.session {
-            self.out.mark(session.watch.retract(Forget::Yes));
-        }
+        self.out.mark(session.watch.retract(Forget::Yes));
     }
 
     /// Retracts the marks of the trials that are not kept, and leaves their suspects to the close.
