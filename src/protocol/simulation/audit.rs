@@ -60,6 +60,8 @@ pub(super) struct Audit {
     near_limit: bool,
     /// A stop has had to send messages to the back of the queue.
     renewing: bool,
+    /// When the single active consumer last changed.
+    activated: Time,
     pub(super) progressed: Time,
 }
 
@@ -72,6 +74,7 @@ impl Audit {
             deletions: 0,
             near_limit: false,
             renewing: false,
+            activated: Time::ZERO,
             progressed: Time::ZERO,
         }
     }
@@ -255,13 +258,18 @@ impl World {
             record.deleted = true;
             // On someone else's queue, no client can help what dead connections do to a count.
             let helpless = !scenario.unlimited && dropped && scenario.has_fault(Fault::is_abrupt);
-            // Nor can it help a message that one return deletes, if that is sent as its consumer leaves.
+            // Nor can it help a message that one return deletes, if that is sent as its consumer
+            // leaves: just published, or to a standby that has just become active.
             let Message { inherited, sent, .. } = scenario.messages[message as usize];
+            let sent = sent.max(self.audit.activated);
             let helpless = helpless || (inherited && self.now - sent <= scenario.latency * 4);
             check!(record.handled || record.parked || helpless, "{message} was deleted");
         }
         self.audit.deletions = queue.deleted().len();
 
+        if queue.active() != active {
+            self.audit.activated = self.now;
+        }
         if let Some((channel, _)) = active.filter(|_| queue.active() != active) {
             let closed = self.broker.channels.iter().any(|it| it.id == channel && it.closed);
             let fragile = !scenario.unlimited

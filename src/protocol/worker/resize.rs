@@ -19,8 +19,9 @@ use crate::protocol::{
 const HOARDED: Duration = Duration::from_secs(3);
 /// How long a census is believed.
 const CENSUS_LIFE: Duration = Duration::from_secs(1);
-/// A listener that may be slow gathers this many returned messages one by one.
-const GATHERED_SINGLY: usize = 4;
+/// A listener that may be slow gathers this many returned messages one by one. Each takes a
+/// consumer, which hides a rival from the census until that message is done.
+const GATHERED_SINGLY: usize = 3;
 
 /// Why a buffer holds more than it should.
 #[derive(Clone, Copy, PartialEq, Eq)]

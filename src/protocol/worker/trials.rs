@@ -144,7 +144,11 @@ impl Worker {
         let claimed = company == Company::Alone && self.admission.claim();
         self.yield_isolation(now);
         let admitted = match company {
-            Company::Alone => claimed && self.admission.is_alone(),
+            Company::Alone if claimed && self.admission.is_alone() => true,
+            Company::Alone => {
+                self.note_held_up(now);
+                false
+            }
             _ => self.join(now),
         };
         if !admitted {
@@ -158,14 +162,20 @@ impl Worker {
         let joined = self.admission.join();
         if joined {
             self.held_up = None;
-        } else if let (since, stall @ None) = self.held_up.get_or_insert((now, None))
+        } else {
+            self.note_held_up(now);
+        }
+        joined
+    }
+
+    fn note_held_up(&mut self, now: Instant) {
+        if let (since, stall @ None) = self.held_up.get_or_insert((now, None))
             && now >= *since + HELD_UP
         {
-            let cause = "calls wait while a message that may be crashing the process runs alone";
+            let cause = "calls wait so that a message that may be crashing the process runs alone";
             let continuing = self.stalls.keep(stall);
             self.out.report(Notice::Stalled { cause: cause.to_owned(), continuing });
         }
-        joined
     }
 
     /// Tells the other workers of the process what they need no longer wait for. That includes
