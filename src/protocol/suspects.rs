@@ -12,7 +12,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Forget, MarkRequest, Marks, Subject, Unsettled, prefetch::USUAL_LIMIT};
+use super::{Forget, MarkRequest, Marks, Subject, Unsettled};
 
 pub(super) const CRASHES_ALONE: u32 = 3;
 /// For a user who may not make marks, only the counts are left. From the first of these, suspects
@@ -141,11 +141,11 @@ impl Watch {
     }
 
     /// A killer comes back at the head of its queue. So after a few buffers of harmless suspects
-    /// there is none, though a restarted classic queue calls its whole backlog redelivered.
-    pub(super) fn acquit(&mut self, prefetch: u16) -> Option<MarkRequest> {
+    /// there is none, though a restarted classic queue calls its whole backlog redelivered. `depth`
+    /// is how far from the head it could be.
+    pub(super) fn acquit(&mut self, depth: usize) -> Option<MarkRequest> {
         self.acquitted += 1;
-        (self.acquitted >= 2 * usize::from(prefetch.max(USUAL_LIMIT)))
-            .then(|| self.retract(Forget::Yes))?
+        (self.acquitted >= 2 * depth).then(|| self.retract(Forget::Yes))?
     }
 
     pub(super) fn retract(&mut self, forget: Forget) -> Option<MarkRequest> {

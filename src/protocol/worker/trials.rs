@@ -10,6 +10,7 @@ use crate::{
     listener::AckMode,
     protocol::{
         Call, Forget, MarkRequest, Marks, Notice, Subject, Unsettled,
+        prefetch::USUAL_LIMIT,
         suspects::{CRASHES_ALONE, Care, Company, Purpose, Stage, Trial},
     },
     util::after,
@@ -19,6 +20,9 @@ use crate::{
 const HELD_UP: Duration = Duration::from_secs(3);
 /// A suspect that has waited this long for the other calls of the process runs beside them.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
+/// If a queue has one call at a time, only messages whose acks died with the process come back
+/// ahead of a killer. Acks leave before each suspect's call, so those are few.
+const ACKS_LOST: usize = 8;
 
 impl Worker {
     /// No crash brings back a message that is acked before its call, or one of a temporary queue.
@@ -227,7 +231,13 @@ impl Worker {
             twin.company = if twin.is_under_way() { twin.company } else { Company::Many };
         }
         if let Some(session) = &mut self.session {
-            self.out.mark(session.watch.acquit(self.prefetch.most()));
+            let serial = self.rules.in_flight == 1 && session.facts.single_active == Some(true);
+            let depth = if serial {
+                self.rules.call_size() + ACKS_LOST
+            } else {
+                self.prefetch.most().max(USUAL_LIMIT).into()
+            };
+            self.out.mark(session.watch.acquit(depth));
         }
     }
 
