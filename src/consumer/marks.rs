@@ -28,6 +28,7 @@ use crate::{
 
 /// A call goes without its mark rather than wait longer than this.
 const PATIENCE: Duration = Duration::from_secs(5);
+const ATTEMPTS: u32 = 8;
 /// What a worker that has stopped gives the broker to take its last marks back.
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -36,6 +37,8 @@ pub(super) struct MarkKeeper {
     context: Arc<QueueContext>,
     /// `None` while it is being placed or counted.
     held: HashMap<u64, Option<Mark>>,
+    /// For those that were retracted while they were being placed or counted.
+    unwanted: HashMap<u64, Forget>,
     work: FuturesUnordered<BoxFuture<'static, Option<Counted>>>,
 }
 
@@ -57,7 +60,8 @@ struct Mark {
 
 impl MarkKeeper {
     pub(super) fn new(context: &Arc<QueueContext>) -> Self {
-        Self { context: Arc::clone(context), held: HashMap::new(), work: FuturesUnordered::new() }
+        let (held, unwanted, work) = Default::default();
+        Self { context: Arc::clone(context), held, unwanted, work }
     }
 
     pub(super) fn request(&mut self, request: MarkRequest) {
@@ -74,11 +78,11 @@ impl MarkKeeper {
                 let queue = queue_of(&context, subject);
                 self.work.push(erase(context, queue).map(|()| None).boxed());
             }
-            MarkRequest::Retract { id, forget } => {
-                if let Some(mark) = self.held.remove(&id).flatten() {
-                    self.retract(mark, forget);
-                }
-            }
+            MarkRequest::Retract { id, forget } => match self.held.remove(&id) {
+                Some(Some(mark)) => self.retract(mark, forget),
+                Some(None) => _ = self.unwanted.insert(id, forget),
+                None => {}
+            },
         }
     }
 
@@ -99,10 +103,11 @@ impl MarkKeeper {
     async fn next_count(&mut self) -> Option<Event> {
         while !self.work.is_empty() {
             let Some(Counted { id, marks, mark }) = self.work.next().await? else { continue };
-            match (self.held.get_mut(&id), mark) {
-                (Some(place), mark) => *place = mark,
-                (None, Some(unwanted)) => self.retract(unwanted, Forget::No),
-                (None, None) => {}
+            let forget = self.unwanted.remove(&id).unwrap_or(Forget::No);
+            match mark {
+                Some(mark) if !self.held.contains_key(&id) => self.retract(mark, forget),
+                Some(mark) => _ = self.held.insert(id, Some(mark)),
+                None => _ = self.held.remove(&id),
             }
             return Some(Event::Counted { id, marks });
         }
@@ -136,9 +141,9 @@ async fn count(
         return Counted { id, marks: Marks::Refused, mark };
     }
     let attempts = async {
-        loop {
+        for _ in 1..ATTEMPTS {
             match attempt(&context, &queue, place, &mut mark).await {
-                // Another worker has just deleted the queue.
+                // Another worker has just deleted the queue, or its node is down.
                 Err(error)
                     if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unroutable) =>
                 {
@@ -148,6 +153,7 @@ async fn count(
                 counted => return counted,
             }
         }
+        attempt(&context, &queue, place, &mut mark).await
     };
     let counted = timeout(PATIENCE, attempts).await;
     let counted = counted.unwrap_or_else(|_| Err(Error::unanswered(PATIENCE)));
@@ -161,10 +167,15 @@ fn report(context: &QueueContext, error: &Error) -> Marks {
     match error.kind() {
         // The worker is about to report that itself.
         ErrorKind::Connection => {}
-        ErrorKind::AccessRefused => {
+        ErrorKind::AccessRefused | ErrorKind::Refused
+            if error.to_string().contains("ACCESS_REFUSED") =>
+        {
             context.marks_refused.store(true, Relaxed);
-            let names = format_args!("names that start with {:?}", name.name());
-            context.warn(&format!("{what}; let this user configure and read {names}: {error}"));
+            context.warn(&format!(
+                "{what}; let this user write to \"amq.default\", and configure and read names that \
+                 start with {:?}: {error}",
+                name.name()
+            ));
             return Marks::Refused;
         }
         _ => context.warn(&format!("{what} for now: {error}")),
@@ -182,7 +193,9 @@ async fn attempt(
         return Ok(mark.channel.inspect_queue(queue.name()).await?.0);
     }
     ensure!(!context.marks.is_blocked(), Timeout, "the broker blocks publishing");
-    let (channel, inbox) = context.link.channel(8).await?;
+    // A refused login says nothing of the permissions.
+    let opened = context.link.channel(8).await;
+    let (channel, inbox) = opened.map_err(|error| error.with_kind(ErrorKind::Connection))?;
     channel.declare_queue(queue.name(), &Guess::new(queue, None).declaration()).await?;
     let (marks, _) = channel.inspect_queue(queue.name()).await?;
     if place {

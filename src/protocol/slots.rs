@@ -108,9 +108,9 @@ impl Slots {
         Some(LongCall { overdue_at: *start + self.patience(), first: self.usual().is_none() })
     }
 
-    /// From when on every running call counts as hung, if that can be told.
+    /// From when on every running call counts as hung.
     pub(super) fn all_overdue_at(&self) -> Option<Instant> {
-        self.usual().and(self.running.back()).map(|(_, start)| *start + self.patience())
+        self.running.back().map(|(_, start)| *start + self.patience())
     }
 }
 

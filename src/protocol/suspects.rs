@@ -15,6 +15,8 @@ use tokio::time::Instant;
 use super::{Forget, MarkRequest, Marks, Subject, Unsettled};
 
 pub(super) const CRASHES_ALONE: u32 = 3;
+/// A suspect runs alone once it has been running at this many.
+pub(super) const CRASHES_IN_COMPANY: u32 = 2;
 /// For a user who may not make marks, only the counts are left. From the first of these, suspects
 /// are called one at a time, so the killer is soon the first. That one is parked at the second.
 const RETURNS_BEFORE_SINGLY: u32 = 3;
@@ -182,7 +184,8 @@ impl Trial {
     /// How long it may keep all other calls from starting. Each crash that comes later than this
     /// makes it four times as long, so that a slow killer is caught too.
     pub(super) fn solitude(&self, patience: Duration) -> Duration {
-        patience.saturating_mul(4_u32.saturating_pow(self.crashes.saturating_sub(2)))
+        patience
+            .saturating_mul(4_u32.saturating_pow(self.crashes.saturating_sub(CRASHES_IN_COMPANY)))
     }
 
     pub(super) fn subject(&self) -> Subject {
@@ -222,7 +225,7 @@ impl Company {
     pub(super) fn after(crashes: u32) -> Self {
         match crashes {
             0 => Self::Many,
-            1 => Self::Few,
+            1..CRASHES_IN_COMPANY => Self::Few,
             _ => Self::Alone,
         }
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `abort` | kills the process |
 //! | `abort on retry` | fails at its first attempt, and kills the process at the next |
+//! | `abort on second call` | fails the first time in a process, and kills it the next |
 //! | `abort in key` | never comes, if the key function kills the process first |
 //! | `hold …` | waits until a line has come on the process's input |
 //! | `take <ms> …` | sleeps |
@@ -12,13 +13,23 @@
 //! change, and its warnings.
 //!
 //! `SETTINGS` holds its container's settings as TOML. `SHAPE` may be `keyed`, which orders by the
-//! last word of the line, `batch`, or `neighbour`, which adds a container on that queue.
+//! last word of the line, `batch`, `rejecting`, or `neighbour`, which adds a container on that queue.
 
-use std::{env, io, sync::LazyLock, time::Duration};
+use std::{
+    env, io,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use rabbit_listener::{Broker, BrokerSettings, Delivery, Failure, ListenerContainer};
+use rabbit_listener::{
+    Broker, BrokerSettings, Delivery, Exhausted, Failure, ListenerContainer, RetryPolicy,
+};
 use tokio::{sync::Semaphore, time::sleep};
 
+static CALLED: AtomicBool = AtomicBool::new(false);
 static GATE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(0));
 
 fn first_line(delivery: &Delivery) -> String {
@@ -32,6 +43,9 @@ async fn handle(delivery: Delivery) -> Result<(), Failure> {
     let mut words = line.split(' ');
     match words.next().unwrap_or_default() {
         "abort" if line == "abort on retry" && delivery.attempt() == 1 => {
+            return Err(Failure::retry("not yet"));
+        }
+        "abort" if line == "abort on second call" && !CALLED.swap(true, Relaxed) => {
             return Err(Failure::retry("not yet"));
         }
         "abort" => std::process::abort(),
@@ -90,6 +104,9 @@ async fn main() -> anyhow::Result<()> {
     let builder = match shape.as_str() {
         "keyed" => builder.order_by(key).handler(handle),
         "batch" => builder.batch_handler(handle_batch),
+        "rejecting" => {
+            builder.retry(RetryPolicy::default().then(Exhausted::Reject)).handler(handle)
+        }
         _ => builder.handler(handle),
     };
     let container = builder.start().await?;

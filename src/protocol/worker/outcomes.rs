@@ -34,18 +34,19 @@ impl Worker {
         self.meters.call_duration.record(took);
         self.end_trial(id, &mut batch[0]);
         for unsettled in batch {
-            self.conclude(unsettled, now);
+            self.conclude(unsettled, took, now);
         }
     }
 
-    fn conclude(&mut self, mut unsettled: Unsettled, now: Instant) {
+    fn conclude(&mut self, mut unsettled: Unsettled, took: Duration, now: Instant) {
         if self.is_stale(&unsettled) {
             tracing::debug!(
                 queue = self.queue.name(),
                 message_id = unsettled.delivery.id(),
                 "a call outlived its channel; the message will come again"
             );
-            if unsettled.receipt == self.timed_out {
+            // A message that is held through an outage times out too, in one of many short calls.
+            if unsettled.receipt == self.timed_out && took >= (now - unsettled.arrived) / 2 {
                 self.timeouts.record(unsettled.fingerprint());
             }
             return self.schedule.release(&unsettled);

@@ -11,7 +11,7 @@ use crate::{
     protocol::{
         Call, Forget, MarkRequest, Marks, Notice, Subject, Unsettled,
         prefetch::USUAL_LIMIT,
-        suspects::{CRASHES_ALONE, Care, Company, Purpose, Stage, Trial},
+        suspects::{CRASHES_ALONE, CRASHES_IN_COMPANY, Care, Company, Purpose, Stage, Trial},
     },
     util::after,
 };
@@ -212,14 +212,15 @@ impl Worker {
     /// since a retry might still.
     pub(super) fn end_trial(&mut self, id: u64, suspect: &mut Unsettled) {
         let Some(index) = self.trials.iter().position(|trial| trial.id == id) else { return };
-        let Trial { fingerprint, company, .. } = self.trials.remove(index);
+        let Trial { fingerprint, company, crashes, .. } = self.trials.remove(index);
         let (alone, succeeded) = (company == Company::Alone, suspect.outcome.is_ok());
         let forget = if succeeded { Forget::Yes } else { Forget::No };
         self.out.mark(MarkRequest::Retract { id, forget });
-        suspect.failed_alone = alone && !succeeded;
+        // It may have needed one of the calls that it kept from starting, so it gets another with
+        // company. That ends if it crashes there, or its second call could kill for ever.
+        suspect.failed_alone = alone && !succeeded && crashes <= CRASHES_IN_COMPANY;
         if let Err(fault) = &mut suspect.outcome {
-            // It may have needed one of the calls that it kept from starting.
-            if alone && fault.action.is_retryable() {
+            if suspect.failed_alone && fault.action.is_retryable() {
                 fault.action = crate::listener::Action::Repeat;
             }
             return;

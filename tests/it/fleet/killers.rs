@@ -201,6 +201,22 @@ async fn a_user_who_may_not_make_marks_parks_a_killer_alone_by_its_count() {
 }
 
 #[tokio::test]
+async fn a_user_who_may_not_publish_rejects_a_killer_alone_by_its_count() {
+    let queue = Queue::quorum("q")
+        .argument("x-dead-letter-exchange", "")
+        .argument("x-dead-letter-routing-key", "q.dlq");
+    let (rabbit, innocents) = (with_queue(queue).await, numbered("n", 0..20));
+    rabbit.declare_quorum("q.dlq").await;
+    publish_with_a_killer(&rabbit, &innocents).await;
+    let permissions = Permissions { write: "^$", ..Permissions::ALL };
+    let user = rabbit.add_user("service", "secret", permissions).await;
+
+    let mut fleet = Fleet::start(user.url, Program::default().shaped("rejecting"), 1);
+
+    fleet.outlast_the_killer(&rabbit, &innocents).await;
+}
+
+#[tokio::test]
 async fn identical_messages_that_run_beside_a_killer_are_not_parked_and_no_mark_is_left() {
     let rabbit = with_queue(Queue::quorum("q")).await;
     rabbit.publish_many("q", [["take 300"; 6].as_slice(), &["abort"]].concat()).await;
@@ -217,6 +233,7 @@ async fn identical_messages_that_run_beside_a_killer_are_not_parked_and_no_mark_
 async fn a_message_that_kills_at_its_retry_or_in_the_key_function_is_parked_alone() {
     for (killer, program) in [
         ("abort on retry", Program::default()),
+        ("abort on second call", Program::default()),
         ("abort in key", Program::with("in_flight = 8").shaped("keyed")),
     ] {
         let (rabbit, innocents) = (with_queue(Queue::quorum("q")).await, keyed(20, 4));

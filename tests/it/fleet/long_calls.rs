@@ -1,7 +1,10 @@
 //! Calls that take long are reported and left to run, and no reply of the broker makes them longer.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use harness::{PATIENCE, eventually, eventually_within, throughout};
-use rabbit_listener::Queue;
+use rabbit_listener::{Delivery, Failure, ListenerContainer, Queue};
+use tokio::time::timeout;
 
 use super::{audit::*, replica::Program};
 use crate::{
@@ -66,6 +69,28 @@ async fn a_call_that_outlasts_the_consumer_timeout_three_times_is_parked() {
 
     script.until_handled("tea").await;
     assert_eq!(rabbit.drain_text("q.dlq").await, ["linger"]);
+}
+
+#[tokio::test]
+async fn a_message_that_waits_out_an_outage_is_not_parked_for_the_consumer_timeout() {
+    static TIMEOUTS: AtomicU32 = AtomicU32::new(0);
+    async fn connect(delivery: Delivery) -> Result<(), Failure> {
+        if timeout(ms(800), delivery.cancelled()).await.is_ok() {
+            TIMEOUTS.fetch_add(1, Relaxed);
+        }
+        Err(Failure::unavailable("the database is down"))
+    }
+    let (rabbit, broker) = setup().await;
+    let queue = Queue::quorum("q").argument("x-consumer-timeout", 2000);
+    fill(&rabbit, &broker, queue.clone(), ["tea"]).await;
+    let builder = ListenerContainer::builder(&broker).queue(queue);
+    let _container = builder.handler(connect).start().await.unwrap();
+
+    eventually_within(3 * PATIENCE, "four calls have met the timeout", || async {
+        assert_none_parked(&rabbit, "q").await;
+        TIMEOUTS.load(Relaxed) >= 4
+    })
+    .await;
 }
 
 async fn a_call_ends_without(reply: &str, prefetch: Option<u16>) {

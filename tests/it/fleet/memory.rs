@@ -6,7 +6,7 @@ use rabbit_listener::Queue;
 use super::{audit::until_all_handled, replica::Program};
 use crate::{
     container::script::{fill, numbered},
-    support::{ms, setup},
+    support::{Seen, builder, ms, setup},
 };
 
 /// The default budget of 64 MiB, and room for the process itself.
@@ -63,16 +63,16 @@ async fn eight_workers_keep_to_one_budget() {
 
 #[tokio::test]
 async fn batches_are_filled_from_disk_as_far_as_the_budget_goes() {
-    let ((rabbit, broker), sizes) = (crate::support::setup().await, crate::support::Seen::new());
+    let ((rabbit, broker), sizes) = (setup().await, Seen::new());
     rabbit.declare_classic("q").await;
     rabbit.publish_many("q", vec![vec![0; 100 << 10]; 100]).await;
     let seen = sizes.clone();
     let handler = move |batch: Vec<rabbit_listener::Delivery>| {
         seen.push(batch.len());
         // What waits behind this call is then older than the batch's wait.
-        tokio::time::sleep(crate::support::ms(150))
+        tokio::time::sleep(ms(150))
     };
-    let builder = crate::support::builder(&broker).queue("q").byte_budget(1 << 20);
+    let builder = builder(&broker).queue("q").byte_budget(1 << 20);
     let _container = builder.batch_handler(handler).start().await.unwrap();
 
     harness::eventually("all are handled", || async { sizes.all().iter().sum::<usize>() == 100 })
