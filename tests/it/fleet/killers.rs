@@ -213,7 +213,13 @@ async fn a_user_who_may_not_publish_rejects_a_killer_alone_by_its_count() {
 
     let mut fleet = Fleet::start(user.url, Program::default().shaped("rejecting"), 1);
 
-    fleet.outlast_the_killer(&rabbit, &innocents).await;
+    let start = Instant::now();
+    while !missing(&innocents, &fleet.handled()).is_empty() || rabbit.ready("q.dlq").await == 0 {
+        assert!(start.elapsed() < 2 * PATIENCE, "the killer is still there");
+        fleet.replace_the_dead().await;
+        sleep(ms(50)).await;
+    }
+    assert_eq!(rabbit.drain_text("q.dlq").await, ["abort"]);
 }
 
 #[tokio::test]
