@@ -67,7 +67,10 @@ impl Options {
                 self.peers.is_empty() || self.peers.iter().any(|name| entry.is_named(name))
             });
             if let Some(path) = &self.baseline {
-                let peer = Peer { name: "baseline", program: Program::Built(Box::leak(path.as_path().into())) };
+                let peer = Peer {
+                    name: "baseline",
+                    program: Program::Built(Box::leak(path.as_path().into())),
+                };
                 let ours = entries.iter().filter(|entry| entry.peer.name == "ours");
                 entries.extend(ours.map(|entry| Entry { peer, ..*entry }).collect::<Vec<_>>());
             }
