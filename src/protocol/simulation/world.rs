@@ -82,7 +82,7 @@ impl World {
                 Step::Start { replica, process } => self.start(replica, process)?,
                 Step::Worker(id, step) => self.step_worker(id, step)?,
                 Step::Broker(step) => self.step_broker(step)?,
-                Step::Tick if self.audit.is_finished() && self.broker.queue.len() == 0 => break,
+                Step::Tick if self.audit.is_finished() && self.broker.queue.is_empty() => break,
                 Step::Tick if self.now > self.audit.progressed + PATIENCE => {
                     return Err(format!("stuck, with {} in the queue", self.broker.queue.len()));
                 }
