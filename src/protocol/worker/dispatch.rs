@@ -123,8 +123,10 @@ impl Worker {
             && consumer.is_some_and(|consumer| {
                 usize::from(consumer.prefetch) >= size || session.will_widen(size)
             });
-        let waits =
-            session.is_loading() || (can_grow && !self.out.is_due(after(first.arrived, wait), now));
+        let counting = session.buffer.peek().is_some_and(|next| self.care(next).is_none());
+        let waits = session.is_loading()
+            || counting
+            || (can_grow && !self.out.is_due(after(first.arrived, wait), now));
         (ready.len() >= size || !waits).then_some(size)
     }
 

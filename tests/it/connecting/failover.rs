@@ -24,6 +24,9 @@ async fn consumers_and_publishers_move_to_the_next_address_when_theirs_is_lost()
     let _container = container.handler(record::<String>).start().await.unwrap();
     let publisher = broker.publisher().with_destination(Destination::queue("q"));
     publisher.send(None, Message::text("before")).await.unwrap();
+    // A redelivery would need a mark, and that a third connection.
+    seen.at_least(1).await;
+    eventually("it is acked", || async { rabbit.unacked().await == 0 }).await;
     assert_eq!(second.total_connections(), 0);
 
     drop(first);

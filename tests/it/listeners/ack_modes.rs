@@ -40,8 +40,7 @@ async fn by_default_the_ack_follows_the_call() {
     let probe = Probe::holding(0..1);
     let _container = probe.start(on_queue(&broker)).await;
     probe.begun.at_least(1).await;
-    // The other is the mark that a worker holds beside a redelivered message.
-    harness::throughout(ms(200), "it is unacked", || async { rabbit.unacked().await == 2 }).await;
+    harness::throughout(ms(200), "it is unacked", || async { rabbit.unacked().await == 1 }).await;
     probe.gate.open();
     until_counts(&rabbit, 0, 0).await;
 }
