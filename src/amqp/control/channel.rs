@@ -35,8 +35,15 @@ pub(crate) struct Channel {
     pub(super) call_limit: Duration,
     /// lapin cancels a consumer whose handle is dropped. Their deliveries come through the inbox.
     pub(super) consumers: Mutex<Vec<lapin::Consumer>>,
+    pub(super) closing: Closing,
     pub(super) _slot: Slot,
 }
+
+/// The handles of a connection's channels that the broker has closed, until lapin knows that too.
+///
+/// Dropped sooner, they would send a close or a cancel of their own. That, or its answer, can meet
+/// the next channel with the same number, and end the connection.
+pub(super) type Closing = Arc<Mutex<Vec<(lapin::Channel, Vec<lapin::Consumer>)>>>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ConsumeOptions<'a> {
@@ -185,6 +192,12 @@ impl Channel {
     /// Closes the channel without waiting for the broker.
     fn abandon(&self) {
         self.end();
+        if self.liveness.was_ended_by_broker() {
+            let mut closing = lock(&self.closing);
+            closing.push((self.lapin.clone(), std::mem::take(&mut lock(&self.consumers))));
+            closing.retain(|(channel, _)| channel.status().connected());
+            return;
+        }
         // The first poll queues the frame. lapin's own close on drop would wait for a consumer
         // whose `basic.consume` we gave up on.
         let _ = self.lapin.close(200, "closing".into()).now_or_never();

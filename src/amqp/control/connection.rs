@@ -19,6 +19,7 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
+    channel::Closing,
     runtime::{Kit, Pipe},
     slots::{Slot, Slots},
 };
@@ -67,6 +68,7 @@ pub(crate) struct Connection {
     lapin: lapin::Connection,
     socket: Arc<Socket>,
     slots: Slots,
+    closing: Closing,
     call_limit: Duration,
     thread_finished: CancellationToken,
     _release: DropGuard,
@@ -107,7 +109,8 @@ impl Connection {
             .heartbeat
             .get_or_init(|| Duration::from_secs(lapin.configuration().heartbeat().into()));
         let slots = Slots::new(lapin.configuration().channel_max());
-        Ok(Self { lapin, socket, slots, call_limit: tuning.call_limit, thread_finished, _release })
+        let (closing, call_limit) = (Closing::default(), tuning.call_limit);
+        Ok(Self { lapin, socket, slots, closing, call_limit, thread_finished, _release })
     }
 
     /// Opens a channel whose inbox has room for at least `capacity` events. It fails at once if
@@ -152,6 +155,7 @@ impl Connection {
                 frame_max,
                 call_limit: self.call_limit,
                 consumers: Mutex::default(),
+                closing: Arc::clone(&self.closing),
                 _slot: slot,
             },
             inbox,

@@ -43,6 +43,8 @@ const TICK: Duration = Duration::from_millis(500);
 pub(in crate::amqp) struct Liveness {
     cause: OnceLock<Error>,
     signal: CancellationToken,
+    /// The end was a `channel.close` from the broker.
+    by_broker: AtomicBool,
 }
 
 impl Liveness {
@@ -53,6 +55,10 @@ impl Liveness {
 
     pub(in crate::amqp) fn check(&self) -> Result<(), Error> {
         self.cause.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(in crate::amqp) fn was_ended_by_broker(&self) -> bool {
+        self.cause.get().is_some() && self.by_broker.load(Relaxed)
     }
 
     pub(in crate::amqp) async fn ended(&self) -> Error {
@@ -277,10 +283,9 @@ impl Dispatch<'_> {
         let (channel, events) = std::mem::take(&mut self.run);
         let Some(route) = self.routes.get(&channel).filter(|_| !events.is_empty()) else { return };
         if let Err(mpsc::error::TrySendError::Full(_)) = route.events.try_send(events) {
-            self.channel_closed(
-                channel,
-                Error::new(ErrorKind::Connection, "the broker exceeded the prefetch"),
-            );
+            let cause = Error::new(ErrorKind::Connection, "the broker exceeded the prefetch");
+            route.liveness.end(cause);
+            self.routes.remove(&channel);
         }
     }
 }
@@ -303,6 +308,7 @@ impl Sink for Dispatch<'_> {
     fn channel_closed(&mut self, channel: u16, cause: Error) {
         self.end_run();
         if let Some(route) = self.routes.remove(&channel) {
+            route.liveness.by_broker.store(true, Relaxed);
             route.liveness.end(cause);
         }
     }
