@@ -283,7 +283,12 @@ async fn every_consumer_and_no_more_comes_back_after_a_restart_and_a_kill() {
             script.expect_flow(&rabbit, queue).await;
         }
         eventually("there are ten consumers on ten channels", || async {
-            rabbit.list_consumers().await.len() == 10 && rabbit.list_channels().await.len() == 10
+            // If an ack died with the broker, that queue has opened a channel to send its marks on.
+            let channels = rabbit.list_channels().await;
+            let sending = channels.iter().filter(|channel| channel.confirms).count();
+            rabbit.list_consumers().await.len() == 10
+                && channels.len() - sending == 10
+                && sending <= queues.len()
         })
         .await;
     }
