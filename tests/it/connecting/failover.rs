@@ -24,15 +24,18 @@ async fn consumers_and_publishers_move_to_the_next_address_when_theirs_is_lost()
     let _container = container.handler(record::<String>).start().await.unwrap();
     let publisher = broker.publisher().with_destination(Destination::queue("q"));
     publisher.send(None, Message::text("before")).await.unwrap();
-    // A redelivery would need a mark, and that a third connection.
-    seen.at_least(1).await;
-    eventually("it is acked", || async { rabbit.unacked().await == 0 }).await;
     assert_eq!(second.total_connections(), 0);
 
     drop(first);
     publisher.send(None, Message::text("after")).await.unwrap();
     eventually("it arrives", || async { seen.all().contains(&"after".into()) }).await;
-    assert_eq!(second.open_connections(), 2);
+    // Either message may be redelivered, and then its mark needs a connection too.
+    eventually("the consumer and the publisher have one connection each", || async {
+        let open = rabbit.list_connections().await;
+        let for_marks = open.iter().filter(|open| open.name.ends_with("/parking-and-replies"));
+        second.open_connections() == 2 + for_marks.count()
+    })
+    .await;
 }
 
 #[tokio::test]
