@@ -44,7 +44,7 @@ async fn a_channel_that_the_broker_closes_comes_back_on_the_same_connection() {
     let mut events = broker.events();
     // The broker takes this for an ack from the client, and closes the channel as a timeout does.
     let stray_ack = format!(
-        r#"[rabbit_channel:do(Channel, {{'basic.ack', 999, false}})
+        r#"[rabbit_channel_common:do(Channel, {{'basic.ack', 999, false}})
             || Channel <- rabbit_channel:list(),
                [{{vhost, <<"{}">>}}, {{consumer_count, 1}}]
                    <- [catch rabbit_channel:info(Channel, [vhost, consumer_count])]]"#,
