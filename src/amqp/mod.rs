@@ -4,8 +4,8 @@
 //! and heartbeats. It does so through a pipe, because the transport guard owns the socket. The
 //! guard takes deliveries, returns and confirms out of the stream before lapin sees them, and acks
 //! and publishes join the stream behind it. So no message can fail lapin's parser, no message
-//! crosses to lapin's thread, and dropping the socket ends any wait. The socket's task and lapin's
-//! tasks run on a thread of the connection's own, where no listener can hold them up.
+//! crosses to lapin's thread, and dropping the socket ends any wait. lapin's tasks run on a thread of
+//! the connection's own, which also takes over the socket if a listener holds up its task.
 
 mod control;
 #[cfg(test)]

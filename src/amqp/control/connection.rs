@@ -29,6 +29,7 @@ use crate::{
         Channel, Endpoint, Inbox, OnBlocked, TlsConnector,
         wire::{
             dial::dial,
+            io_thread::IoThread,
             socket::{Liveness, Route, Socket},
         },
     },
@@ -83,7 +84,8 @@ impl Connection {
         tuning: Tuning,
         on_blocked: OnBlocked,
     ) -> Result<Self, Error> {
-        let (reader, writer, thread) = dial(endpoint, tls).await?;
+        let (reader, writer) = dial(endpoint, tls).await?;
+        let thread = IoThread::start().await?;
         let (socket, pipe) = Socket::spawn(reader, writer, &thread, on_blocked);
         let _release = socket.released.clone().drop_guard();
 

@@ -1,5 +1,6 @@
 //! Declaring, inspecting and deleting topology. A call that the broker refuses ends its channel.
 
+use futures::FutureExt;
 use lapin::{
     ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
@@ -68,41 +69,23 @@ impl Channel {
             let (from, key) =
                 (exchange_name(&binding.source)?, short("binding key", &binding.key)?);
             let (lapin, arguments) = (&self.lapin, self.table(&binding.arguments)?);
-            match (&binding.target, wanted) {
-                (Target::Queue(to), true) => {
-                    self.call(lapin.queue_bind(
-                        queue_name(to)?,
-                        from,
-                        key,
-                        Default::default(),
-                        arguments,
-                    ))
-                    .await
+            let change = match &binding.target {
+                Target::Queue(to) if wanted => {
+                    lapin.queue_bind(queue_name(to)?, from, key, <_>::default(), arguments).boxed()
                 }
-                (Target::Queue(to), false) => {
-                    self.call(lapin.queue_unbind(queue_name(to)?, from, key, arguments)).await
+                Target::Queue(to) => {
+                    lapin.queue_unbind(queue_name(to)?, from, key, arguments).boxed()
                 }
-                (Target::Exchange(to), true) => {
-                    self.call(lapin.exchange_bind(
-                        exchange_name(to)?,
-                        from,
-                        key,
-                        Default::default(),
-                        arguments,
-                    ))
-                    .await
+                Target::Exchange(to) => {
+                    let to = exchange_name(to)?;
+                    if wanted {
+                        lapin.exchange_bind(to, from, key, <_>::default(), arguments).boxed()
+                    } else {
+                        lapin.exchange_unbind(to, from, key, <_>::default(), arguments).boxed()
+                    }
                 }
-                (Target::Exchange(to), false) => {
-                    self.call(lapin.exchange_unbind(
-                        exchange_name(to)?,
-                        from,
-                        key,
-                        Default::default(),
-                        arguments,
-                    ))
-                    .await
-                }
-            }
+            };
+            self.call(change).await
         };
         let (Target::Queue(target) | Target::Exchange(target)) = &binding.target;
         let verb = if wanted { "bind" } else { "unbind" };

@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::{fault, io_thread::IoThread, socket::Reader, tls::TlsConnector, write_buffer::Writer};
+use super::{fault, socket::Reader, stand_in::Direct, tls::TlsConnector, write_buffer::Writer};
 use crate::{Error, ErrorKind};
 
 /// A broker's host and port.
@@ -48,33 +48,22 @@ async fn connect(endpoint: &Endpoint) -> io::Result<TcpStream> {
     Ok(select_ok(attempts).await?.0)
 }
 
-/// Starts a thread, and makes it the one that watches `tcp`.
-async fn move_to_own_thread(tcp: TcpStream) -> io::Result<(TcpStream, IoThread)> {
-    let thread = IoThread::start().await?;
-    let _entered = thread.runtime.enter();
-    Ok((TcpStream::from_std(tcp.into_std()?)?, thread.clone()))
-}
-
-/// Connects, and does the TLS handshake if there is to be one. The socket works for as long as the
-/// thread runs.
+/// Connects, and does the TLS handshake if there is to be one.
 pub(in crate::amqp) async fn dial(
     endpoint: &Endpoint,
     tls: Option<&TlsConnector>,
-) -> Result<(Reader, Writer, IoThread), Error> {
+) -> Result<(Reader, Writer), Error> {
     let unreachable = |error| fault::from_io("it cannot be reached", error);
     let tcp = connect(endpoint).await.map_err(unreachable)?;
     tcp.set_nodelay(true).map_err(unreachable)?;
-    let (tcp, thread) = move_to_own_thread(tcp)
-        .await
-        .map_err(|error| fault::from_io("cannot start the connection's thread", error))?;
     let Some(tls) = tls else {
         let (reader, writer) = tcp.into_split();
-        return Ok((Box::new(reader), Box::new(writer), thread));
+        return Ok((Box::new(Direct(reader)), Box::new(Direct(writer))));
     };
     let name = ServerName::try_from(endpoint.host.clone()).map_err(|error| {
         Error::caused(ErrorKind::Tls, "no certificate can be checked against this host", error)
     })?;
-    let stream = tls.connect(name, tcp).await.map_err(|error| {
+    let stream = tls.connect(name, Direct(tcp)).await.map_err(|error| {
         Error::caused(
             ErrorKind::Tls,
             "the TLS handshake failed (does this port use TLS, and is its CA trusted?)",
@@ -82,5 +71,5 @@ pub(in crate::amqp) async fn dial(
         )
     })?;
     let (reader, writer) = tokio::io::split(stream);
-    Ok((Box::new(reader), Box::new(writer), thread))
+    Ok((Box::new(reader), Box::new(writer)))
 }

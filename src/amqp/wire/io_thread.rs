@@ -1,19 +1,18 @@
-//! The thread on which a connection's socket is read and its heartbeats are kept.
-//!
-//! The application's runtime will not do. One task that blocks its thread can leave the I/O and the
-//! timers of a whole tokio runtime unattended, however many threads it has, and the broker drops a
-//! connection that is silent or unread.
-//!
-//! Only reading crosses threads, once for each read and not for each message. Acks and publishes
-//! are written by the task that makes them.
+//! The thread that keeps a connection alive whatever the application's runtime does: it runs
+//! lapin's tasks and the heartbeats, and [stands in](super::stand_in) at the socket.
 
-use std::{io, sync::Arc};
+use std::{cell::Cell, io, sync::Arc};
 
 use tokio::{
     runtime::{Builder, Handle},
     sync::oneshot,
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::fault;
+use crate::Error;
+
+thread_local!(static IS_IO_THREAD: Cell<bool> = const { Cell::new(false) });
 
 /// The thread ends with the last clone, and drops the tasks that it still has.
 #[derive(Clone, Debug)]
@@ -25,12 +24,23 @@ pub(in crate::amqp) struct IoThread {
 }
 
 impl IoThread {
-    pub(super) async fn start() -> io::Result<Self> {
+    /// Whether the caller is on such a thread.
+    pub(super) fn is_current() -> bool {
+        IS_IO_THREAD.get()
+    }
+
+    pub(in crate::amqp) async fn start() -> Result<Self, Error> {
+        let started = Self::spawn().await;
+        started.map_err(|error| fault::from_io("cannot start the connection's thread", error))
+    }
+
+    async fn spawn() -> io::Result<Self> {
         let (stop, finished) = (CancellationToken::new(), CancellationToken::new());
         let (_stop, finishing) = (Arc::new(stop.clone().drop_guard()), finished.clone());
         let (started, runtime) = oneshot::channel();
         std::thread::Builder::new().name("rabbit-socket".into()).spawn(move || {
             let _finishing = finishing.drop_guard();
+            IS_IO_THREAD.set(true);
             // Built here because tokio panics if a runtime is dropped in async code.
             match Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => {

@@ -10,5 +10,6 @@ pub(super) mod inbox;
 pub(super) mod io_thread;
 pub(super) mod socket;
 pub(super) mod spill;
+mod stand_in;
 pub(super) mod tls;
 mod write_buffer;

@@ -1,4 +1,4 @@
-//! The task that owns a connection's socket, and what it shares with the connection's channels.
+//! The tasks that own a connection's socket, and what they share with the connection's channels.
 
 use std::{
     collections::HashMap,
@@ -23,6 +23,7 @@ use super::{
     frames::{HEARTBEAT_FRAME, frame_length},
     guard::{ChannelEvent, Guard, Sink},
     io_thread::IoThread,
+    stand_in,
     write_buffer::{WriteBuffer, Writer},
 };
 use crate::{Error, ErrorKind, util::lock};
@@ -102,7 +103,7 @@ pub(in crate::amqp) struct Socket {
 }
 
 impl Socket {
-    /// Starts the task, and returns the pipe that stands in for the socket towards lapin.
+    /// Starts the tasks, and returns the pipe that stands in for the socket towards lapin.
     pub(in crate::amqp) fn spawn(
         reader: Reader,
         writer: Writer,
@@ -121,8 +122,18 @@ impl Socket {
             heard: AtomicBool::new(true),
         });
         let (ours, lapins) = tokio::io::duplex(READ_SIZE);
-        let running = Running { socket: Arc::clone(&socket), _thread: thread.clone() };
-        thread.runtime.spawn(running.run(reader, ours));
+        let (from_lapin, to_lapin) = tokio::io::split(ours);
+        let to_lapin = Arc::new(ToLapin(to_lapin.into()));
+        let running = || Running(Arc::clone(&socket));
+        let stand_in = stand_in::spawn(running().use_socket(reader, Arc::clone(&to_lapin)));
+        let (keep_alive, kept) = (running().keep_alive(from_lapin, to_lapin), thread.clone());
+        thread.runtime.spawn(async move {
+            let _thread = kept;
+            tokio::select! {
+                () = keep_alive => {}
+                () = stand_in => {}
+            }
+        });
         (socket, lapins)
     }
 
@@ -236,17 +247,21 @@ impl ToLapin {
     }
 }
 
-/// Kills the socket when the task ends, even by a panic.
-struct Running {
-    socket: Arc<Socket>,
-    _thread: IoThread,
-}
+/// Kills the socket when its task ends, even by a panic.
+struct Running(Arc<Socket>);
 
 impl Running {
-    async fn run(self, reader: Reader, pipe: DuplexStream) {
-        let socket = &self.socket;
-        let (from_lapin, to_lapin) = tokio::io::split(pipe);
-        let to_lapin = ToLapin(to_lapin.into());
+    async fn use_socket(self, reader: Reader, lapin: Arc<ToLapin>) {
+        let cause = tokio::select! {
+            biased;
+            error = self.0.write_buffer.drain_backlog() => fault::from_io("the connection was lost", error),
+            cause = self.0.read_broker(reader, &lapin) => cause,
+        };
+        self.0.kill(cause);
+    }
+
+    async fn keep_alive(self, from_lapin: ReadHalf<DuplexStream>, to_lapin: Arc<ToLapin>) {
+        let socket = &self.0;
         let released = async {
             socket.released.cancelled().await;
             sleep(LINGER).await;
@@ -257,8 +272,6 @@ impl Running {
             () = released => return,
             cause = socket.read_lapin(from_lapin) => cause,
             cause = socket.watch_heartbeats(&to_lapin) => cause,
-            cause = socket.read_broker(reader, &to_lapin) => cause,
-            error = socket.write_buffer.drain_backlog() => fault::from_io("the connection was lost", error),
         };
         socket.kill(cause);
     }
@@ -266,7 +279,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.socket.kill(Error::new(ErrorKind::Connection, "the connection was dropped"));
+        self.0.kill(Error::new(ErrorKind::Connection, "the connection was dropped"));
     }
 }
 
