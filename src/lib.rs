@@ -114,6 +114,8 @@ mod manual {
         Concurrency: "../docs/concurrency.md",
         Connecting: "../docs/connecting.md",
         Container: "../docs/container.md",
+        #[cfg(feature = "postgres")]
+        Errors: "../docs/errors.md",
         Failures: "../docs/failures.md",
         #[cfg(all(feature = "redis", feature = "postgres", feature = "sqlite"))]
         Idempotency: "../docs/idempotency.md",

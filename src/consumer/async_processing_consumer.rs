@@ -162,11 +162,13 @@ impl AsyncProcessingConsumer {
                 self.status.enter(Phase::Consuming);
             }
             Notice::Closed => self.status.unconfirmed.store(false, Relaxed),
-            Notice::Stalled { cause, continuing } => _ = self.context.report(&cause, continuing),
-            Notice::Slowed(cause) => self.context.warn(&cause),
+            Notice::Stalled { cause, continuing } => {
+                _ = self.context.log.stalled(&cause, continuing)
+            }
+            Notice::Slowed(cause) => self.context.log.slowed(&cause),
             Notice::Dropped { delivery, error, settlement } => {
                 let fate = if settlement == Settlement::Ack { "discarded" } else { "rejected" };
-                self.context.log_failure(&delivery, &error, fate);
+                self.context.log.failed(&delivery, &error, fate);
             }
         }
     }

@@ -1,24 +1,20 @@
 //! What the workers of a container share, and what those of one queue share.
 
-use std::{
-    sync::{Arc, Mutex, atomic::AtomicBool},
-    time::SystemTime,
-};
+use std::sync::{Arc, Mutex, atomic::AtomicBool};
 
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::Pipeline;
+use super::{Pipeline, log::QueueLog, replies::Replies};
 use crate::{
     Error,
     amqp::Budget,
     broker::Broker,
     connection::Link,
-    listener::Delivery,
     protocol::{Admission, Isolation, Rules, Stalls, UsualCall, Worker},
     publisher::ConfirmChannel,
     retry::{Breaker, queues},
-    telemetry::{Event, QueueMeters, Throttle, Trouble},
+    telemetry::{Event, QueueMeters},
     topology::{Declaration, Queue, QueueFacts},
     util::lock,
 };
@@ -30,7 +26,6 @@ pub(crate) struct ContainerContext {
     pub(crate) consumer: ConsumerOptions,
     pub(crate) pipeline: Pipeline,
     pub(crate) topology: Vec<Declaration>,
-    pub(crate) breaker: Option<Arc<Mutex<Breaker>>>,
     pub(crate) budget: Budget,
     /// Notified when a worker changes its state or the user changes the plan.
     pub(crate) changed: Notify,
@@ -41,12 +36,6 @@ pub(crate) struct ConsumerOptions {
     pub(crate) tag: String,
     pub(crate) priority: i32,
     pub(crate) finish_buffered: bool,
-}
-
-impl ContainerContext {
-    pub(crate) fn circuit_open(&self) -> bool {
-        self.breaker.as_ref().is_some_and(|breaker| lock(breaker).is_open())
-    }
 }
 
 /// A queue's name, when its declaration ended, and how.
@@ -62,9 +51,9 @@ pub(crate) struct QueueContext {
     /// What its workers have read back from disk or decompressed.
     unpacked: Budget,
     usual: UsualCall,
+    breaker: Option<Arc<Mutex<Breaker>>>,
     pub(super) copies: ConfirmChannel,
-    /// Apart from copies, because the sender of a request chooses where its reply goes.
-    pub(super) replies: ConfirmChannel,
+    pub(super) replies: Replies,
     /// Apart from copies, which can wait for a parking queue that confirms nothing.
     pub(super) marks: ConfirmChannel,
     /// The user lacks a permission that marks need.
@@ -72,11 +61,7 @@ pub(crate) struct QueueContext {
     /// The container is stopping, or the queue is being removed.
     pub(crate) stopping: CancellationToken,
     pub(crate) meters: QueueMeters,
-    trouble: Mutex<Option<Trouble>>,
-    trouble_log: Throttle,
-    warning_log: Throttle,
-    recovery_log: Throttle,
-    failure_log: Throttle,
+    pub(crate) log: QueueLog,
     declared: tokio::sync::Mutex<Option<Declared>>,
 }
 
@@ -95,27 +80,28 @@ impl QueueContext {
             facts: Mutex::default(),
             unpacked: Budget::new(container.rules.max_decompressed_size),
             usual: UsualCall::default(),
+            breaker: container.rules.circuit_breaker.map(|it| Arc::new(Breaker::new(it).into())),
             copies: publishing.container_channel(),
-            replies: publishing.container_channel(),
+            replies: Replies::new(publishing.container_channel(), queue.name()),
             marks: publishing.container_channel(),
             marks_refused: false.into(),
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
-            trouble: Mutex::default(),
-            trouble_log: Throttle::default(),
-            warning_log: Throttle::default(),
-            recovery_log: Throttle::default(),
-            failure_log: Throttle::default(),
+            log: QueueLog::new(queue.name()),
             declared: None.into(),
             queue,
         }
     }
 
+    pub(crate) fn circuit_open(&self) -> bool {
+        self.breaker.as_ref().is_some_and(|breaker| lock(breaker).is_open())
+    }
+
     /// The state machine for one more worker of this queue.
     pub(super) fn worker(&self, stalls: Stalls) -> Worker {
-        let ContainerContext { rules, breaker, budget, .. } = &*self.container;
+        let ContainerContext { rules, budget, .. } = &*self.container;
         let admission = Admission::new(
-            breaker.clone(),
+            self.breaker.clone(),
             budget.clone(),
             self.unpacked.clone(),
             Isolation::of_this_process(),
@@ -177,59 +163,5 @@ impl QueueContext {
 
     pub(crate) fn emit(&self, event: impl FnOnce(String) -> Event) {
         self.container.broker.0.events.emit(event(self.queue.name().to_owned()));
-    }
-
-    /// Records why the queue is unhealthy. `continuing` says that it already was. Returns whether
-    /// this is news.
-    pub(crate) fn report(&self, error: &str, continuing: bool) -> bool {
-        let mut trouble = lock(&self.trouble);
-        let earlier = trouble.take().filter(|_| continuing);
-        let news = earlier.as_ref().is_none_or(|earlier| earlier.error != error);
-        *trouble = Some(Trouble {
-            error: error.to_owned(),
-            since: earlier.map_or_else(SystemTime::now, |earlier| earlier.since),
-        });
-        drop(trouble);
-        if let Some(suppressed) = self.trouble_log.admit_unless_repeated(error) {
-            tracing::warn!(
-                queue = self.queue.name(),
-                error,
-                suppressed,
-                "the queue is not being consumed; still trying"
-            );
-        }
-        news
-    }
-
-    /// Records and logs why the queue is slow, or may be about to stop.
-    pub(super) fn warn(&self, cause: &str) {
-        if let Some(suppressed) = self.warning_log.admit_unless_repeated(cause) {
-            tracing::warn!(queue = self.queue.name(), suppressed, "{cause}");
-        }
-        *lock(&self.trouble) = Some(Trouble { error: cause.to_owned(), since: SystemTime::now() });
-    }
-
-    /// Logs that a message has left the queue without being handled.
-    pub(crate) fn log_failure(&self, delivery: &Delivery, error: &str, fate: &str) {
-        if let Some(suppressed) = self.failure_log.admit() {
-            tracing::warn!(
-                queue = self.queue.name(),
-                message_id = delivery.id(),
-                error,
-                suppressed,
-                "a message failed and was {fate}"
-            );
-        }
-    }
-
-    pub(crate) fn log_recovery(&self) {
-        self.trouble_log.forget();
-        if let Some(suppressed) = self.recovery_log.admit() {
-            tracing::info!(queue = self.queue.name(), suppressed, "consuming again");
-        }
-    }
-
-    pub(crate) fn trouble(&self) -> Option<Trouble> {
-        lock(&self.trouble).clone()
     }
 }

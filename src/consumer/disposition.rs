@@ -8,7 +8,6 @@ use tokio_util::sync::CancellationToken;
 use super::Status;
 use crate::{
     Error, ErrorKind,
-    listener::Fault,
     message::{Destination, Message},
     protocol::{self, Disposed, Disposition, Settlement, Unsettled},
     publisher::ConfirmChannel,
@@ -41,7 +40,9 @@ impl Disposer {
         let context = &self.status.context;
         match disposition {
             Disposition::Reply(destination, reply) => {
-                if let Err(fault) = self.reply(destination, *reply).await? {
+                if let Err(fault) =
+                    context.replies.send(self, &unsettled.delivery, destination, *reply).await?
+                {
                     return Some(Disposed::Failed(fault));
                 }
                 context.meters.acked.increment(1);
@@ -50,7 +51,7 @@ impl Disposer {
                 let queue = place.queue_name().map(queues::parking_queue);
                 self.set_aside("park", unsettled.copy(&error), &place, queue).await?;
                 context.meters.parked.increment(1);
-                context.log_failure(&unsettled.delivery, &error, "parked");
+                context.log.failed(&unsettled.delivery, &error, "parked");
                 let message_id = unsettled.delivery.id().map(str::to_owned);
                 context.emit(|queue| Event::Parked { queue, message_id, error });
             }
@@ -70,23 +71,6 @@ impl Disposer {
             }
         }
         Some(Disposed::Settle(Settlement::Ack))
-    }
-
-    /// A reply that the broker refuses fails its request, unless it is going where the container
-    /// was told to send it. Then the fault is not the request's, and it waits for a repair.
-    async fn reply(&self, destination: Destination, reply: Message) -> Option<Result<(), Fault>> {
-        let context = &self.status.context;
-        let channel = &context.replies;
-        let configured = context.container.rules.reply_to.as_ref() == Some(&destination);
-        let attempt = || async {
-            match channel.send(destination.clone(), reply.clone()).await {
-                Err(error) if error.kind() == ErrorKind::TooLarge || !configured => {
-                    Ok(Err(Fault::unsendable_reply(error)))
-                }
-                sent => sent.map(Ok),
-            }
-        };
-        self.insist("reply to", channel, attempt).await
     }
 
     /// Sends a copy to `place`, and declares `queue` if it turns out to be missing.
@@ -114,7 +98,7 @@ impl Disposer {
 
     /// Repeats a send until it works, with the worker stalled meanwhile. Gives `None` if the worker
     /// retires first.
-    async fn insist<T, F>(
+    pub(super) async fn insist<T, F>(
         &self,
         verb: &str,
         channel: &ConfirmChannel,

@@ -171,14 +171,14 @@ fn report(context: &QueueContext, error: &Error) -> Marks {
             if error.to_string().contains("ACCESS_REFUSED") =>
         {
             context.marks_refused.store(true, Relaxed);
-            context.warn(&format!(
+            context.log.slowed(&format!(
                 "{what}; let this user write to \"amq.default\", and configure and read names that \
                  start with {:?}: {error}",
                 name.name()
             ));
             return Marks::Refused;
         }
-        _ => context.warn(&format!("{what} for now: {error}")),
+        _ => context.log.slowed(&format!("{what} for now: {error}")),
     }
     Marks::Unknown
 }

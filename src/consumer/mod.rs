@@ -5,8 +5,10 @@ mod blocking_queue_consumer;
 mod calls;
 mod context;
 mod disposition;
+mod log;
 mod marks;
 mod pipeline;
+mod replies;
 mod status;
 
 pub(crate) use self::{

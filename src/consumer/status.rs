@@ -88,13 +88,13 @@ impl Status {
             matches!(std::mem::replace(&mut *lock(&self.phase), phase.clone()), Phase::Failed(_));
         match phase {
             Phase::Consuming if failed_before => {
-                context.log_recovery();
+                context.log.recovered();
                 context.emit(|queue| Event::ConsumerRecovered { queue });
             }
             Phase::Consuming => context.emit(|queue| Event::ConsumerStarted { queue }),
             Phase::Failed(error) => {
                 context.meters.consumer_failures.increment(1);
-                if context.report(&error.to_string(), failed_before) || !failed_before {
+                if context.log.stalled(&error.to_string(), failed_before) || !failed_before {
                     context.emit(|queue| Event::ConsumerFailed { queue, error });
                 }
             }
@@ -128,7 +128,7 @@ impl Status {
     pub(crate) fn watch_calls(&self, now: Instant) {
         let overdue = self.is_overdue(now);
         if overdue && !self.overdue_reported.load(Relaxed) {
-            self.context.warn(if self.first_call.load(Relaxed) {
+            self.context.log.slowed(if self.first_call.load(Relaxed) {
                 "the listener's first call has run for over 30 s; it may be stuck"
             } else {
                 "a call has run far longer than this listener's calls usually do; it may be stuck, \
@@ -144,7 +144,7 @@ impl Status {
 
     /// Marks the worker as stalled for as long as `stall` is kept.
     pub(super) fn stall(&self, stall: &mut Option<Stall>, cause: &str) {
-        self.context.report(cause, self.stalls.any());
+        self.context.log.stalled(cause, self.stalls.any());
         self.stalls.keep(stall);
     }
 

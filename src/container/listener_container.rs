@@ -25,7 +25,6 @@ use crate::{
     connection::Link,
     consumer::{ConsumerOptions, ContainerContext, QueueContext},
     error::ensure,
-    retry::Breaker,
     topology::Queue,
     util::{after, lock, persist},
 };
@@ -96,7 +95,6 @@ impl ListenerContainer {
             },
             pipeline,
             topology,
-            breaker: settings.circuit_breaker.map(|breaker| Arc::new(Breaker::new(breaker).into())),
             budget: Budget::new(settings.byte_budget),
             changed: Notify::new(),
         });

@@ -174,6 +174,7 @@ impl ContainerSettings {
             prefetch: self.prefetch,
             ack_mode: self.ack_mode,
             retry: self.retry.clone(),
+            circuit_breaker: self.circuit_breaker,
             reply_to: self.reply_to.clone(),
             expedite: self.expedite,
             exclusive: self.exclusive,

@@ -28,6 +28,7 @@ pub(crate) enum Action {
     Reject,
     Requeue,
     Unavailable,
+    Throttled(Duration),
     /// It may not be to blame: its batch failed as a whole, or it was kept from all other calls.
     /// It is called again, singly, and that uses up no retry.
     Repeat,
@@ -48,6 +49,7 @@ impl Action {
             Self::Reject => "reject",
             Self::Requeue => "requeue",
             Self::Unavailable => "unavailable",
+            Self::Throttled(_) => "throttled",
             _ => "retryable",
         }
     }
@@ -70,9 +72,8 @@ impl Failure {
         Self::new(Action::Retry, error)
     }
 
-    /// Retries on the broker, after the first [delay](crate::RetryPolicy::delayed) that is at least
-    /// `delay`, or else the longest. If the policy has no delays, the wait is in process and at
-    /// most a minute. Either way it uses up a retry.
+    /// Retries this message after `delay`, and never sooner. That uses up a retry. To hold back the
+    /// other messages too, use [`throttled`](Self::throttled).
     pub fn retry_after(delay: Duration, error: impl Into<BoxError>) -> Self {
         Self::new(Action::RetryAfter(delay), error)
     }
@@ -103,6 +104,13 @@ impl Failure {
         Self::new(Action::Unavailable, error)
     }
 
+    /// Says that something the listener calls has asked it to stop for `wait`, as HTTP's 429 does.
+    /// No call for this queue starts in this container until then, and this message is the first to
+    /// be called again. That uses up no retry, and the container stays ready.
+    pub fn throttled(wait: Duration, error: impl Into<BoxError>) -> Self {
+        Self::new(Action::Throttled(wait), error)
+    }
+
     fn new(action: Action, error: impl Into<BoxError>) -> Self {
         Self { action, error: error.into().into() }
     }
@@ -120,11 +128,12 @@ impl Failure {
 
     /// The failure of a whole batch, as that of each of its items.
     pub(crate) fn for_each_of(self, items: usize) -> Vec<Result<(), Self>> {
-        let action = if items == 1 || self.action == Action::Unavailable {
-            self.action
-        } else {
-            Action::Repeat
-        };
+        let action =
+            if items == 1 || matches!(self.action, Action::Unavailable | Action::Throttled(_)) {
+                self.action
+            } else {
+                Action::Repeat
+            };
         vec![Err(Self { action, ..self }); items]
     }
 

@@ -9,7 +9,7 @@ use super::Key;
 use crate::{
     listener::{AckMode, Delivery},
     message::Destination,
-    retry::RetryPolicy,
+    retry::{CircuitBreaker, RetryPolicy},
 };
 
 pub(crate) type KeyFn = Box<dyn Fn(&Delivery) -> Option<Key> + Send + Sync>;
@@ -20,6 +20,7 @@ pub(crate) struct Rules {
     pub(crate) prefetch: Option<u16>,
     pub(crate) ack_mode: AckMode,
     pub(crate) retry: RetryPolicy,
+    pub(crate) circuit_breaker: Option<CircuitBreaker>,
     pub(crate) reply_to: Option<Destination>,
     pub(crate) expedite: bool,
     pub(crate) exclusive: bool,

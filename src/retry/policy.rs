@@ -157,7 +157,7 @@ impl RetryPolicy {
                 self.retry(progress, None, situation)
             }
             Action::Repeat => Decision::Retry(Duration::ZERO),
-            Action::Unavailable => Decision::Hold,
+            Action::Unavailable | Action::Throttled(_) => Decision::Hold,
             Action::Retry => self.retry(progress, None, situation),
             Action::RetryAfter(wait) => self.retry(progress, Some(wait), situation),
             Action::Requeue if situation.requeues_left <= progress.retries => {

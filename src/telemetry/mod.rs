@@ -1,17 +1,17 @@
 //! What the library tells the outside: events, spans, metrics and logs.
 
 mod events;
+mod log_limit;
 mod meters;
 mod propagation;
 mod spans;
-mod throttle;
 mod trouble;
 
 pub use self::{events::Event, trouble::Trouble};
 pub(crate) use self::{
     events::Events,
+    log_limit::LogLimit,
     meters::{QueueMeters, SendMeters},
     propagation::inject,
     spans::{process_span, record_batch, record_error, send_span},
-    throttle::Throttle,
 };

@@ -270,7 +270,7 @@ impl Pool {
             QueueState::Stopped
         } else if paused {
             QueueState::Paused
-        } else if (self.context.container.circuit_open()
+        } else if (self.context.circuit_open()
             && self.total(|status| status.held.load(Relaxed)) > 0)
             || self.workers.iter().any(|worker| worker.status.is_stalled())
         {
@@ -295,7 +295,7 @@ impl Pool {
                 .iter()
                 .filter_map(|worker| worker.status.oldest_unacked())
                 .max(),
-            last_error: self.context.trouble(),
+            last_error: self.context.log.trouble(),
         }
     }
 }
