@@ -1,10 +1,10 @@
 //! Deserializers for settings, which arrive typed from a file and as text from the environment.
 
-use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{fmt, marker::PhantomData, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use serde::{
     Deserialize, Deserializer,
-    de::{Error, SeqAccess, Visitor},
+    de::{Error, MapAccess, SeqAccess, Visitor, value::MapAccessDeserializer},
 };
 
 /// A value that people write as one word or number.
@@ -172,4 +172,45 @@ pub(crate) fn split_list<'de, D: Deserializer<'de>>(
 pub(crate) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     let size: bytesize::ByteSize = one(deserializer)?;
     Ok(usize::try_from(size.as_u64()).unwrap_or(usize::MAX))
+}
+
+/// A table of settings, or a boolean that takes their defaults or turns them off.
+pub(crate) fn switch_or_table<'de, D: Deserializer<'de>, T: Deserialize<'de> + From<bool>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    deserializer.deserialize_any(SwitchOrTable(PhantomData))
+}
+
+struct SwitchOrTable<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de> + From<bool>> Visitor<'de> for SwitchOrTable<T> {
+    type Value = Option<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("true, false or a table")
+    }
+
+    fn visit_bool<E: Error>(self, on: bool) -> Result<Option<T>, E> {
+        Ok(Some(on.into()))
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Option<T>, E> {
+        if text.trim().is_empty() { Ok(None) } else { self.visit_bool(parse(text)?) }
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<Option<T>, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_u64<E: Error>(self, number: u64) -> Result<Option<T>, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Option<T>, E> {
+        Ok(None)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Option<T>, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(table)).map(Some)
+    }
 }

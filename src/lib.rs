@@ -21,7 +21,7 @@
 //! | connect and declare | [`Broker`], [`BrokerSettings`], [`Queue`], [`Exchange`], [`Binding`] |
 //! | consume | [`ListenerContainer`], [`ContainerSettings`], [`ContainerGroup`] |
 //! | write a listener | [`Handler`], [`MessageListener`], [`Router`], [`BatchHandler`], [`Middleware`] |
-//! | deal with failures | [`Failure`], [`RetryPolicy`], [`CircuitBreaker`], [`parked`], [`idempotency`] |
+//! | deal with failures | [`Failure`], [`RetryPolicy`], [`CircuitBreaker`], [`RateLimit`], [`parked`], [`idempotency`] |
 //! | send | [`Publisher`], [`Message`], [`Destination`] |
 //! | watch and test | [`Health`], [`Event`], [`testing`] |
 //!
@@ -94,7 +94,7 @@ pub use self::{
     },
     message::{DeliveryMode, Destination, HeaderValue, Headers, Message, OpaqueValue, Priority},
     publisher::{Publisher, SendError},
-    retry::{CircuitBreaker, Exhausted, RetryPolicy},
+    retry::{CircuitBreaker, Exhausted, RateLimit, RetryPolicy},
     telemetry::{Event, Trouble},
     topology::{Binding, Declaration, Exchange, Overflow, Queue},
 };

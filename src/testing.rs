@@ -25,15 +25,19 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     AckMode, Broker, BrokerSettings, ContainerBuilder, Delivery, Destination, Error, HasListener,
-    ListenerContainer, Message, Queue,
+    HeaderValue, Headers, ListenerContainer, Message, Queue,
     amqp::{Budget, Envelope, Inbound},
     consumer::Pipeline,
-    listener::{self, Source},
+    listener::{
+        Action::{Throttled, Unavailable},
+        Source,
+    },
     message::FRAGMENT,
     protocol::{
-        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Notice, Reply, Rules,
-        Settlement, Stalls, Unsettled, UsualCall, Worker,
+        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Gate, Notice, Reply,
+        Rules, Settlement, Stalls, Unsettled, UsualCall, Worker,
     },
+    retry::{copy::DEATH, queues},
     telemetry::QueueMeters,
     topology::QueueFacts,
 };
@@ -65,7 +69,8 @@ pub enum Fate {
     /// It would be acked and forgotten.
     Discarded,
     /// It was still held after ten minutes of
-    /// [`Failure::unavailable`](crate::Failure::unavailable).
+    /// [`Failure::unavailable`](crate::Failure::unavailable) or
+    /// [`Failure::throttled`](crate::Failure::throttled).
     Waiting,
 }
 
@@ -88,7 +93,7 @@ pub struct Report {
 }
 
 /// A container with no broker and no workers. It takes messages one after another, so it shows
-/// nothing of concurrency, prefetch or the circuit breaker.
+/// nothing of concurrency, prefetch, the circuit breaker or the rate limit.
 pub struct TestContainer {
     rules: Arc<Rules>,
     pipeline: Pipeline,
@@ -142,7 +147,8 @@ impl<'a> Run<'a> {
     fn new(container: &'a TestContainer) -> Self {
         let TestContainer { rules, queue, .. } = container;
         let unlimited = || Budget::new(usize::MAX);
-        let admission = Admission::new(None, unlimited(), unlimited(), Arc::default());
+        let admission =
+            Admission::new(Gate::new(None), None, unlimited(), unlimited(), Arc::default());
         let meters = QueueMeters::unrecorded();
         let mut worker = Worker::new(
             Arc::clone(rules),
@@ -198,7 +204,7 @@ impl<'a> Run<'a> {
                 return Some(Event::Disposed(unsettled, Disposed::Settle(Settlement::Ack)));
             }
             Action::Request(_) => return Some(Event::Replied(Reply::Done)),
-            Action::Report(Notice::Dropped { delivery, error, settlement }) => {
+            Action::Report(Notice::Dropped { delivery, error, settlement, .. }) => {
                 let fate =
                     if settlement == Settlement::Ack { Fate::Discarded } else { Fate::Rejected };
                 self.record(&delivery, |report| report.end(fate, error));
@@ -216,7 +222,7 @@ impl<'a> Run<'a> {
             self.record(delivery, |report| {
                 report.error = outcome.as_ref().err().map(|fault| fault.text.clone());
                 if let Err(fault) = outcome
-                    && fault.action == listener::Action::Unavailable
+                    && matches!(fault.action, Unavailable | Throttled(_))
                     && report.elapsed >= PATIENCE
                 {
                     // The worker would hold it for ever, and never come to the next.
@@ -237,9 +243,13 @@ impl<'a> Run<'a> {
                 report.parked = Some(unsettled.copy(&error));
                 report.end(Fate::Parked, error);
             }),
-            Disposition::Delay { wait, error } => {
+            Disposition::Delay { wait, error, .. } => {
                 sleep(wait).await;
-                self.deliver(self.index(delivery), unsettled.copy(&error));
+                let queue = queues::delay_queue_name(delivery.queue(), wait);
+                let death = Headers::from_iter([("queue", queue.as_str()), ("reason", "expired")]);
+                let copy =
+                    unsettled.copy(&error).with_header(DEATH, vec![HeaderValue::from(death)]);
+                self.deliver(self.index(delivery), copy);
             }
             Disposition::Requeue { .. } | Disposition::Renew => {
                 self.record(delivery, |report| report.fate = Fate::Requeued);

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Phase, QueueContext, Status, blocking_queue_consumer::BlockingQueueConsumer, calls::Calls,
-    disposition::Disposer, marks::MarkKeeper,
+    disposition::Disposer, log::Fate, marks::MarkKeeper,
 };
 use crate::{
     Error, ErrorKind,
@@ -146,7 +146,7 @@ impl AsyncProcessingConsumer {
                     .push(Arc::clone(&self.disposer).run(unsettled, disposition).boxed());
             }
             (Action::Mark(request), _) => self.marks.request(request),
-            (Action::Report(notice), _) => self.report(notice),
+            (Action::Report(notice), _) => self.report(notice, now),
             (Action::Open, _) => {
                 let pause = self.backoff.as_mut().map(Backoff::next_pause);
                 let open = open(Arc::clone(&self.status), self.worker.capacity(), pause);
@@ -155,20 +155,24 @@ impl AsyncProcessingConsumer {
         }
     }
 
-    fn report(&self, notice: Notice) {
+    fn report(&self, notice: Notice, now: Instant) {
+        let log = &self.context.log;
         match notice {
             Notice::Subscribed => {
                 self.status.unconfirmed.store(true, Relaxed);
                 self.status.enter(Phase::Consuming);
             }
             Notice::Closed => self.status.unconfirmed.store(false, Relaxed),
-            Notice::Stalled { cause, continuing } => {
-                _ = self.context.log.stalled(&cause, continuing)
+            Notice::Stalled { cause, continuing } => _ = log.stalled(&cause, continuing),
+            Notice::Slowed(cause) => log.slowed(&cause),
+            Notice::Waiting { what, wait, error } => log.waiting(what, wait, &error),
+            Notice::CircuitOpen(error) => {
+                log.circuit_open(&error, self.context.gate.has_outage(now));
             }
-            Notice::Slowed(cause) => self.context.log.slowed(&cause),
-            Notice::Dropped { delivery, error, settlement } => {
-                let fate = if settlement == Settlement::Ack { "discarded" } else { "rejected" };
-                self.context.log.failed(&delivery, &error, fate);
+            Notice::Dropped { delivery, attempts, error, settlement } => {
+                let discarded = settlement == Settlement::Ack;
+                let fate = if discarded { Fate::Discarded } else { Fate::Rejected };
+                log.failed(&delivery, attempts, &error, fate);
             }
         }
     }

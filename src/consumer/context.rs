@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Mutex, atomic::AtomicBool};
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, OnceCell},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{Pipeline, log::QueueLog, replies::Replies};
@@ -11,9 +14,9 @@ use crate::{
     amqp::Budget,
     broker::Broker,
     connection::Link,
-    protocol::{Admission, Isolation, Rules, Stalls, UsualCall, Worker},
+    protocol::{Admission, Gate, Isolation, Rules, Stalls, UsualCall, Worker},
     publisher::ConfirmChannel,
-    retry::{Breaker, queues},
+    retry::queues,
     telemetry::{Event, QueueMeters},
     topology::{Declaration, Queue, QueueFacts},
     util::lock,
@@ -51,7 +54,7 @@ pub(crate) struct QueueContext {
     /// What its workers have read back from disk or decompressed.
     unpacked: Budget,
     usual: UsualCall,
-    breaker: Option<Arc<Mutex<Breaker>>>,
+    pub(crate) gate: Gate,
     pub(super) copies: ConfirmChannel,
     pub(super) replies: Replies,
     /// Apart from copies, which can wait for a parking queue that confirms nothing.
@@ -62,6 +65,7 @@ pub(crate) struct QueueContext {
     pub(crate) stopping: CancellationToken,
     pub(crate) meters: QueueMeters,
     pub(crate) log: QueueLog,
+    parking_checked: OnceCell<()>,
     declared: tokio::sync::Mutex<Option<Declared>>,
 }
 
@@ -80,7 +84,7 @@ impl QueueContext {
             facts: Mutex::default(),
             unpacked: Budget::new(container.rules.max_decompressed_size),
             usual: UsualCall::default(),
-            breaker: container.rules.circuit_breaker.map(|it| Arc::new(Breaker::new(it).into())),
+            gate: Gate::new(container.rules.circuit_breaker),
             copies: publishing.container_channel(),
             replies: Replies::new(publishing.container_channel(), queue.name()),
             marks: publishing.container_channel(),
@@ -88,20 +92,18 @@ impl QueueContext {
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
             log: QueueLog::new(queue.name()),
+            parking_checked: OnceCell::new(),
             declared: None.into(),
             queue,
         }
-    }
-
-    pub(crate) fn circuit_open(&self) -> bool {
-        self.breaker.as_ref().is_some_and(|breaker| lock(breaker).is_open())
     }
 
     /// The state machine for one more worker of this queue.
     pub(super) fn worker(&self, stalls: Stalls) -> Worker {
         let ContainerContext { rules, budget, .. } = &*self.container;
         let admission = Admission::new(
-            self.breaker.clone(),
+            self.gate.clone(),
+            rules.rate_limit.clone(),
             budget.clone(),
             self.unpacked.clone(),
             Isolation::of_this_process(),
@@ -130,6 +132,7 @@ impl QueueContext {
                 _ => self.link.declare(declaration).await?,
             }
         }
+        self.parking_checked.get_or_try_init(|| self.check_parking()).await?;
         Ok(facts)
     }
 

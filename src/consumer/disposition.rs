@@ -5,7 +5,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Status;
+use super::{Status, log::Fate};
 use crate::{
     Error, ErrorKind,
     message::{Destination, Message},
@@ -37,7 +37,7 @@ impl Disposer {
 
     /// Gives `None` if the worker retires first.
     async fn dispose(&self, unsettled: &Unsettled, disposition: Disposition) -> Option<Disposed> {
-        let context = &self.status.context;
+        let (context, attempts) = (&self.status.context, unsettled.progress.attempts);
         match disposition {
             Disposition::Reply(destination, reply) => {
                 if let Err(fault) =
@@ -51,15 +51,26 @@ impl Disposer {
                 let queue = place.queue_name().map(queues::parking_queue);
                 self.set_aside("park", unsettled.copy(&error), &place, queue).await?;
                 context.meters.parked.increment(1);
-                context.log.failed(&unsettled.delivery, &error, "parked");
+                context.log.failed(&unsettled.delivery, attempts, &error, Fate::Parked(&place));
                 let message_id = unsettled.delivery.id().map(str::to_owned);
                 context.emit(|queue| Event::Parked { queue, message_id, error });
             }
-            Disposition::Delay { wait, error } => {
+            Disposition::Delay { wait, error, asked } => {
                 let queue = queues::delay_queue(context.queue.name(), wait);
-                let place = Destination::queue(queue.name());
-                self.set_aside("delay", unsettled.copy(&error), &place, Some(queue)).await?;
+                let (copy, place) = (unsettled.copy(&error), Destination::queue(queue.name()));
+                let attempt = || async {
+                    match self.send_copy(&copy, &place, Some(&queue)).await {
+                        Err(error) if asked => Ok(Err(error)),
+                        sent => sent.map(Ok),
+                    }
+                };
+                if let Err(error) = self.insist("delay", &context.copies, attempt).await? {
+                    let what = "a message waits for its retry in this process, not on the broker";
+                    context.log.waiting(what, wait, &error.to_string());
+                    return Some(Disposed::Hold(wait));
+                }
                 context.meters.delayed.increment(1);
+                context.log.failed(&unsettled.delivery, attempts, &error, Fate::Delayed(wait));
             }
             Disposition::Renew => {
                 let place = Destination::queue(context.queue.name());
@@ -73,7 +84,6 @@ impl Disposer {
         Some(Disposed::Settle(Settlement::Ack))
     }
 
-    /// Sends a copy to `place`, and declares `queue` if it turns out to be missing.
     async fn set_aside(
         &self,
         verb: &str,
@@ -81,19 +91,27 @@ impl Disposer {
         place: &Destination,
         queue: Option<Queue>,
     ) -> Option<()> {
+        let attempt = || self.send_copy(&copy, place, queue.as_ref());
+        self.insist(verb, &self.status.context.copies, attempt).await
+    }
+
+    /// Sends a copy to `place`, and declares `queue` if it turns out to be missing.
+    async fn send_copy(
+        &self,
+        copy: &Message,
+        place: &Destination,
+        queue: Option<&Queue>,
+    ) -> Result<(), Error> {
         let context = &self.status.context;
         let channel = &context.copies;
-        let attempt = || async {
-            let copy = copy::fit(copy.clone(), channel.frame_max().await?)?;
-            match (channel.send(place.clone(), copy.clone()).await, &queue) {
-                (Err(error), Some(queue)) if error.kind() == ErrorKind::Unroutable => {
-                    Box::pin(context.declare_once(queue)).await?;
-                    channel.send(place.clone(), copy).await
-                }
-                (sent, _) => sent,
+        let copy = copy::fit(copy.clone(), channel.frame_max().await?)?;
+        match (channel.send(place.clone(), copy.clone()).await, queue) {
+            (Err(error), Some(queue)) if error.kind() == ErrorKind::Unroutable => {
+                Box::pin(context.declare_once(queue)).await?;
+                channel.send(place.clone(), copy).await
             }
-        };
-        self.insist(verb, channel, attempt).await
+            (sent, _) => sent,
+        }
     }
 
     /// Repeats a send until it works, with the worker stalled meanwhile. Gives `None` if the worker

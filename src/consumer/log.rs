@@ -1,9 +1,14 @@
 //! What a queue's workers tell the log, and the cause that its health gives.
 
-use std::{sync::Mutex, time::SystemTime};
+use std::{
+    sync::Mutex,
+    time::{Duration, SystemTime},
+};
 
 use crate::{
     listener::Delivery,
+    message::Destination,
+    retry::{copy, queues},
     telemetry::{LogLimit, Trouble},
     util::lock,
 };
@@ -15,6 +20,17 @@ pub(crate) struct QueueLog {
     warnings: LogLimit,
     recoveries: LogLimit,
     failures: LogLimit,
+    delays: LogLimit,
+    waits: LogLimit,
+}
+
+/// What has become of a message that failed.
+#[derive(Clone, Copy)]
+pub(super) enum Fate<'a> {
+    Delayed(Duration),
+    Parked(&'a Destination),
+    Rejected,
+    Discarded,
 }
 
 impl QueueLog {
@@ -27,20 +43,15 @@ impl QueueLog {
             warnings: limit("a slowed queue"),
             recoveries: limit("recoveries"),
             failures: limit("failed messages"),
+            delays: limit("delayed retries"),
+            waits: limit("calls that wait"),
         }
     }
 
     /// Records why the queue is unhealthy. `continuing` says that it already was. Returns whether
     /// this is news.
     pub(super) fn stalled(&self, error: &str, continuing: bool) -> bool {
-        let mut trouble = lock(&self.trouble);
-        let earlier = trouble.take().filter(|_| continuing);
-        let news = earlier.as_ref().is_none_or(|earlier| earlier.error != error);
-        *trouble = Some(Trouble {
-            error: error.to_owned(),
-            since: earlier.map_or_else(SystemTime::now, |earlier| earlier.since),
-        });
-        drop(trouble);
+        let news = self.record(error, continuing);
         if self.outages.admit_unless_repeated(error) {
             let queue = &self.queue;
             tracing::warn!(queue, error, "the queue is not being consumed; still trying");
@@ -48,7 +59,18 @@ impl QueueLog {
         news
     }
 
-    pub(super) fn recovered(&self) {
+    fn record(&self, error: &str, continuing: bool) -> bool {
+        let mut trouble = lock(&self.trouble);
+        let earlier = trouble.take().filter(|_| continuing);
+        let news = earlier.as_ref().is_none_or(|earlier| earlier.error != error);
+        *trouble = Some(Trouble {
+            error: error.to_owned(),
+            since: earlier.map_or_else(SystemTime::now, |earlier| earlier.since),
+        });
+        news
+    }
+
+    pub(crate) fn recovered(&self) {
         self.outages.forget();
         if self.recoveries.admit() {
             tracing::info!(queue = self.queue, "consuming again");
@@ -60,14 +82,75 @@ impl QueueLog {
         if self.warnings.admit_unless_repeated(cause) {
             tracing::warn!(queue = self.queue, "{cause}");
         }
-        *lock(&self.trouble) = Some(Trouble { error: cause.to_owned(), since: SystemTime::now() });
+        self.record(cause, false);
+    }
+
+    /// Records and logs why no call starts for a while.
+    pub(super) fn waiting(&self, what: &str, wait: Duration, error: &str) {
+        if self.waits.admit_unless_repeated(what) {
+            tracing::warn!(queue = self.queue, ?wait, error, "{what}");
+        }
+        self.record(&format!("{what} for {wait:?}: {error}"), false);
+    }
+
+    /// The circuit is open, which is reported if it stays so.
+    pub(super) fn circuit_open(&self, error: &str, lasting: bool) {
+        let cause = format!("the circuit breaker is open: {error}");
+        if lasting {
+            self.stalled(&cause, true);
+        } else {
+            self.record(&cause, false);
+        }
+    }
+
+    /// Logs the cause that was last recorded.
+    pub(crate) fn still_stalled(&self) {
+        self.trouble().inspect(|trouble| _ = self.stalled(&trouble.error, true));
     }
 
     /// A message has left the queue without being handled.
-    pub(super) fn failed(&self, delivery: &Delivery, error: &str, fate: &str) {
-        if self.failures.admit() {
-            let (queue, message_id) = (&self.queue, delivery.id());
-            tracing::warn!(queue, message_id, error, "a message failed and was {fate}");
+    pub(super) fn failed(&self, delivery: &Delivery, attempts: u32, error: &str, fate: Fate<'_>) {
+        let (word, limit) = match fate {
+            Fate::Delayed(_) => ("delayed for a retry", &self.delays),
+            Fate::Parked(_) => ("parked", &self.failures),
+            Fate::Rejected => ("rejected", &self.failures),
+            Fate::Discarded => ("discarded", &self.failures),
+        };
+        if limit.admit() {
+            let place = if let Fate::Parked(place) = fate { Some(place) } else { None };
+            let wait = if let Fate::Delayed(wait) = fate { Some(wait) } else { None };
+            tracing::warn!(
+                queue = self.queue,
+                message_id = delivery.id(),
+                message_type = delivery.message_type(),
+                routing_key = delivery.routing_key(),
+                attempts,
+                parking_queue = place.and_then(Destination::queue_name),
+                parking_exchange =
+                    place.map(Destination::exchange_name).filter(|it| !it.is_empty()),
+                wait = wait.map(tracing::field::debug),
+                error,
+                "a message failed and was {word}"
+            );
+        }
+        self.name_loop(delivery, fate);
+    }
+
+    /// Reports a message that has met this fate before, and has been dead-lettered back.
+    fn name_loop(&self, delivery: &Delivery, fate: Fate<'_>) {
+        let (queue, headers) = (self.queue.as_str(), delivery.headers());
+        let delays = queues::delay_queue_prefix(queue);
+        let Some(through) = copy::came_from(headers).filter(|from| !from.starts_with(&delays))
+        else {
+            return;
+        };
+        let parked_before = headers.get_str(copy::FAILED_QUEUE) == Some(queue);
+        let circled = copy::laps(headers, queue) > 0 && through != queue;
+        if (parked_before || circled) && !matches!(fate, Fate::Delayed(_)) {
+            self.slowed(&format!(
+                "failed messages go round in a loop: they leave {queue:?}, and {through:?} \
+                 dead-letters them back to it"
+            ));
         }
     }
 

@@ -7,6 +7,7 @@ mod context;
 mod disposition;
 mod log;
 mod marks;
+mod parking;
 mod pipeline;
 mod replies;
 mod status;

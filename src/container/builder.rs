@@ -13,7 +13,7 @@ use crate::{
     },
     message::Destination,
     protocol::{Key, KeyFn, Rules},
-    retry::{CircuitBreaker, RetryPolicy},
+    retry::{CircuitBreaker, RateLimit, RetryPolicy},
     topology::{Binding, Declaration, Queue, Target},
 };
 
@@ -183,6 +183,7 @@ impl<Stage> ContainerBuilder<Stage> {
         ack_mode(mode: AckMode) = mode;
         retry(policy: RetryPolicy) = policy;
         circuit_breaker(breaker: CircuitBreaker) = Some(breaker);
+        rate_limit(limit: RateLimit) = Some(limit);
         call_timeout(limit: Duration) = Some(limit);
         reply_to(destination: Destination) = Some(destination);
         expedite(on: bool) = on;

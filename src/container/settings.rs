@@ -11,7 +11,7 @@ use crate::{
     listener::AckMode,
     message::{DEFAULT_INFLATE_LIMIT, Destination, MAX_NAME},
     protocol::{DEFAULT_LIMIT, KeyFn, Rules},
-    retry::{CircuitBreaker, RetryPolicy},
+    retry::{CircuitBreaker, RateLimit, RetryPolicy},
     topology::Queue,
 };
 
@@ -63,8 +63,15 @@ pub struct ContainerSettings {
     pub ack_mode: AckMode,
     /// What follows a failure.
     pub retry: RetryPolicy,
-    /// Off by default.
+    /// Holds a queue's calls, and parks few of its messages, while every call fails. Unless it is
+    /// set, there is a default one, if the retry policy has retries. [`CircuitBreaker::off`], or
+    /// `false` in a file, turns it off.
+    #[serde(deserialize_with = "lenient::switch_or_table")]
     pub circuit_breaker: Option<CircuitBreaker>,
+    /// Limits how often calls start, for all of the container's queues together, in this process.
+    /// The default is no limit.
+    #[serde(deserialize_with = "lenient::optional")]
+    pub rate_limit: Option<RateLimit>,
     /// A call that takes longer is aborted, and counts as a retryable failure. The default is no
     /// limit.
     #[serde(deserialize_with = "lenient::optional")]
@@ -128,6 +135,7 @@ impl Default for ContainerSettings {
             ack_mode: AckMode::Auto,
             retry: RetryPolicy::default(),
             circuit_breaker: None,
+            rate_limit: None,
             call_timeout: None,
             batch_size: 100,
             batch_wait: Duration::from_millis(100),
@@ -169,12 +177,16 @@ macro_rules! require {
 
 impl ContainerSettings {
     pub(crate) fn rules(&self, batched: bool, key: Option<KeyFn>) -> Rules {
+        // Probes call a message again, which a policy with no retries may be there to rule out.
+        let retries = self.retry.has_retries();
+        let breaker = self.circuit_breaker.unwrap_or_else(|| retries.into());
         Rules {
             in_flight: self.in_flight,
             prefetch: self.prefetch,
             ack_mode: self.ack_mode,
             retry: self.retry.clone(),
-            circuit_breaker: self.circuit_breaker,
+            circuit_breaker: Some(breaker).filter(|&breaker| breaker != CircuitBreaker::off()),
+            rate_limit: self.rate_limit.clone(),
             reply_to: self.reply_to.clone(),
             expedite: self.expedite,
             exclusive: self.exclusive,
@@ -215,6 +227,7 @@ impl ContainerSettings {
             ),
         }
         self.circuit_breaker.iter().try_for_each(CircuitBreaker::check)?;
+        self.rate_limit.iter().try_for_each(RateLimit::check)?;
         self.reply_to.iter().try_for_each(Destination::check)?;
 
         let usual = Self::default();

@@ -1,17 +1,20 @@
-//! What a worker shares with others, and must ask before it takes a message or starts a call: the
-//! circuit breaker, the byte budget, and the right to run alone.
+//! The one gate that a worker asks before it takes a message or starts a call: the circuit breaker,
+//! a throttle, the rate limit, the byte budget, and the right to run alone.
 
-use std::sync::{
-    Arc, LazyLock, Mutex,
-    atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+use std::{
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
 };
 
 use tokio::time::Instant;
 
+use super::Gate;
 use crate::{
     amqp::{Budget, Charge},
-    retry::{Breaker, Verdict},
-    util::lock,
+    retry::{Attempt, RateLimit, Turn},
 };
 
 /// Lets one call run with no other in its process, so that a crash can be blamed on it.
@@ -31,7 +34,10 @@ impl Isolation {
 
 #[derive(Debug)]
 pub(crate) struct Admission {
-    breaker: Option<Arc<Mutex<Breaker>>>,
+    pub(super) gate: Gate,
+    rate: Option<RateLimit>,
+    turn: Option<Turn>,
+    pace: Option<Duration>,
     /// The container's.
     budget: Budget,
     /// The part of it that this queue has read back from disk or decompressed.
@@ -43,12 +49,24 @@ pub(crate) struct Admission {
 
 impl Admission {
     pub(crate) fn new(
-        breaker: Option<Arc<Mutex<Breaker>>>,
+        gate: Gate,
+        rate: Option<RateLimit>,
         budget: Budget,
         unpacked: Budget,
         isolation: Arc<Isolation>,
     ) -> Self {
-        Self { breaker, budget, unpacked, isolation, calling: false, claiming: false }
+        let (turn, pace) = (None, None);
+        Self {
+            gate,
+            rate,
+            turn,
+            pace,
+            budget,
+            unpacked,
+            isolation,
+            calling: false,
+            claiming: false,
+        }
     }
 
     pub(super) fn byte_budget(&self) -> usize {
@@ -68,21 +86,23 @@ impl Admission {
         [self.budget.charge(bytes), self.unpacked.charge(bytes)]
     }
 
-    pub(super) fn circuit_open(&self) -> bool {
-        self.breaker.as_ref().is_some_and(|breaker| lock(breaker).is_open())
+    /// Lets a call start, past the breaker, a throttle and the rate, or gives when to ask again.
+    pub(super) fn admit(&mut self, attempt: Attempt, now: Instant) -> Result<(), Instant> {
+        let Self { gate, rate, turn, pace, .. } = self;
+        gate.pass(attempt, now, || {
+            let taken = rate.as_ref().map(|rate| rate.take(turn, now)).transpose()?;
+            *pace = taken;
+            Ok(())
+        })
     }
 
-    pub(super) fn breaker_admits(&self, now: Instant) -> bool {
-        self.breaker.as_ref().is_none_or(|breaker| lock(breaker).admit(now))
+    /// How far apart the rate lets this worker's calls start.
+    pub(super) fn pace(&self) -> Option<Duration> {
+        self.pace
     }
 
-    pub(super) fn succeeded(&self) {
-        self.breaker.iter().for_each(|breaker| lock(breaker).succeeded());
-    }
-
-    /// `excused` is how often this message has been excused.
-    pub(super) fn failed(&self, excused: u32, now: Instant) -> Verdict {
-        self.breaker.as_ref().map_or(Verdict::Counted, |breaker| lock(breaker).failed(excused, now))
+    pub(super) fn awaits_permit(&self) -> bool {
+        self.turn.is_some()
     }
 
     /// Whether a call may start beside others. If so, the worker counts as calling.

@@ -2,7 +2,7 @@
 
 use crate::{
     listener::Delivery,
-    retry::copy::{ACQUIRED_COUNT, DEATH},
+    retry::copy::{ACQUIRED_COUNT, deaths},
     topology::QueueFacts,
 };
 
@@ -94,7 +94,6 @@ impl DeliveryLimit {
 
 /// Whether it was dead-lettered after deliveries in another queue, whose count it then keeps.
 pub(super) fn may_have_inherited(delivery: &Delivery) -> bool {
-    let reason =
-        || delivery.headers().get(DEATH)?.as_array()?.first()?.as_table()?.get_str("reason");
-    matches!(reason(), Some("delivery_limit" | "rejected"))
+    let mut reasons = deaths(delivery.headers()).filter_map(|death| death.get_str("reason"));
+    reasons.any(|reason| matches!(reason, "delivery_limit" | "rejected"))
 }

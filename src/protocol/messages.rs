@@ -110,6 +110,8 @@ pub(crate) enum Disposition {
     Delay {
         wait: Duration,
         error: String,
+        /// The policy has no such step, so its queue may be one that the user cannot have.
+        asked: bool,
     },
     /// Send a copy with no count to the back of its own queue.
     Renew,
@@ -123,6 +125,8 @@ pub(crate) enum Disposed {
     Settle(Settlement),
     /// The reply cannot be sent.
     Failed(Fault),
+    /// The broker refuses the delay, so the worker is to hold the delivery for this long.
+    Hold(Duration),
     /// The worker is stopping, and closing its channel will return the delivery.
     Interrupted,
 }
@@ -195,6 +199,10 @@ pub(crate) enum Notice {
     Stalled { cause: String, continuing: bool },
     /// Work goes on, but more slowly than the settings ask.
     Slowed(String),
+    /// No call starts for a while, because of a failure.
+    Waiting { what: &'static str, wait: Duration, error: String },
+    /// A call has failed with this error, and the circuit is open.
+    CircuitOpen(String),
     /// A message has failed and is gone, with no copy kept.
-    Dropped { delivery: Delivery, error: String, settlement: Settlement },
+    Dropped { delivery: Delivery, attempts: u32, error: String, settlement: Settlement },
 }

@@ -7,6 +7,7 @@ mod acks;
 mod admission;
 mod buffer;
 mod delivery_limit;
+mod gate;
 mod messages;
 mod prefetch;
 mod returned;
@@ -25,6 +26,7 @@ pub(crate) use self::{
     acks::Settlement,
     admission::{Admission, Isolation},
     delivery_limit::DEFAULT_LIMIT,
+    gate::Gate,
     messages::{
         Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, Forget, MarkRequest,
         Marks, Notice, Reply, Request, Subject,

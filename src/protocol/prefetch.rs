@@ -17,6 +17,7 @@ const STEP: u16 = 4;
 
 #[derive(Debug)]
 pub(super) struct Prefetch {
+    /// With no limit on the rate.
     least: u16,
     most: u16,
     /// The deliveries that can be in calls at once.
@@ -24,6 +25,9 @@ pub(super) struct Prefetch {
     bytes: f64,
     seconds_per_call: Option<f64>,
     bytes_per_body: f64,
+    call_size: u16,
+    /// The seconds between calls that a rate limit imposes.
+    pace: Option<f64>,
 }
 
 impl Prefetch {
@@ -39,11 +43,24 @@ impl Prefetch {
             bytes: BYTES.min(byte_budget / 4) as f64,
             seconds_per_call: None,
             bytes_per_body: 1.0,
+            call_size: u16::try_from(rules.call_size()).unwrap_or(u16::MAX),
+            pace: None,
         }
     }
 
     pub(super) fn least(&self) -> u16 {
-        self.least
+        self.least.min(self.paced())
+    }
+
+    /// What the rate limit lets it use: the calls that overlap, or else a buffer's worth.
+    fn paced(&self) -> u16 {
+        let Some(pace) = self.pace.filter(|_| !self.is_constant()) else { return self.most };
+        let calls = (2.0 * self.seconds_per_call.unwrap_or(0.0)).max(WORK) / pace;
+        (calls.ceil() as u16).saturating_mul(self.call_size).clamp(1, self.most)
+    }
+
+    pub(super) fn set_pace(&mut self, pace: Option<Duration>) {
+        self.pace = pace.map(|pace| pace.as_secs_f64());
     }
 
     pub(super) fn most(&self) -> u16 {
@@ -66,16 +83,16 @@ impl Prefetch {
 
     pub(super) fn target(&self) -> u16 {
         let by_speed = self.seconds_per_call.map_or(0.0, |seconds| self.at_once * WORK / seconds);
-        (by_speed.min(self.bytes / self.bytes_per_body) as u16).clamp(self.least, self.most)
+        (by_speed.min(self.bytes / self.bytes_per_body) as u16).clamp(self.least(), self.paced())
     }
 
     /// The prefetch to change to, if `current` is so narrow that this is worth it.
     pub(super) fn wider(&self, current: u16) -> Option<u16> {
-        if current >= self.least && current >= self.most - self.most / STEP {
+        if current >= self.least() && current >= self.most - self.most / STEP {
             return None;
         }
         Some(self.target()).filter(|&target| {
-            current < self.least || target == self.most || target / STEP >= current
+            current < self.least() || target == self.most || target / STEP >= current
         })
     }
 }

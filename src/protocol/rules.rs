@@ -9,7 +9,7 @@ use super::Key;
 use crate::{
     listener::{AckMode, Delivery},
     message::Destination,
-    retry::{CircuitBreaker, RetryPolicy},
+    retry::{CircuitBreaker, RateLimit, RetryPolicy},
 };
 
 pub(crate) type KeyFn = Box<dyn Fn(&Delivery) -> Option<Key> + Send + Sync>;
@@ -21,6 +21,7 @@ pub(crate) struct Rules {
     pub(crate) ack_mode: AckMode,
     pub(crate) retry: RetryPolicy,
     pub(crate) circuit_breaker: Option<CircuitBreaker>,
+    pub(crate) rate_limit: Option<RateLimit>,
     pub(crate) reply_to: Option<Destination>,
     pub(crate) expedite: bool,
     pub(crate) exclusive: bool,
@@ -51,7 +52,12 @@ impl Rules {
     }
 
     /// Whether a delivery that waits for a retry holds up all the others of its worker.
-    pub(super) fn is_serial(&self) -> bool {
-        self.in_flight == 1 && self.key.is_none()
+    pub(super) fn is_serial(&self, single_active: Option<bool>) -> bool {
+        self.in_flight == 1 && self.key.is_none() && self.keeps_order(single_active)
+    }
+
+    /// Whether there may be an order to keep, as there is in a pool with only one active worker.
+    pub(super) fn keeps_order(&self, single_active: Option<bool>) -> bool {
+        self.is_ordered() || (self.in_flight == 1 && single_active != Some(false))
     }
 }

@@ -64,6 +64,18 @@ impl<T: Keyed> Schedule<T> {
         }
     }
 
+    /// A pool can grow from one worker, or shrink to it, while retries wait.
+    pub(super) fn set_serial(&mut self, serial: bool) {
+        if std::mem::replace(&mut self.serial, serial) != serial {
+            let resort = |((_, place), (due, it))| (((!serial).then_some(due), place), (due, it));
+            self.retries = std::mem::take(&mut self.retries).into_iter().map(resort).collect();
+        }
+    }
+
+    pub(super) fn is_serial(&self) -> bool {
+        self.serial
+    }
+
     /// Deliveries must come in the queue's order.
     pub(super) fn push(&mut self, delivery: T) {
         match delivery.key().map(|key| self.keys.entry(key.clone())) {

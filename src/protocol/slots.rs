@@ -81,9 +81,10 @@ impl Slots {
         self.busy -= 1;
     }
 
-    pub(super) fn end(&mut self, id: u64, deliveries: usize, took: Duration) {
+    /// Gives when the call started.
+    pub(super) fn end(&mut self, id: u64, deliveries: usize, took: Duration) -> Option<Instant> {
         let index = self.running.iter().position(|(running, _)| *running == id);
-        index.and_then(|index| self.running.remove(index));
+        let ended = index.and_then(|index| self.running.remove(index));
         self.deliveries -= deliveries;
         // A long call raises it at once, and it takes many short ones to bring it down.
         let usual = match self.usual() {
@@ -92,6 +93,7 @@ impl Slots {
             None => took,
         };
         self.shared.set(*self.usual.insert(usual));
+        ended.map(|(_, start)| start)
     }
 
     fn usual(&self) -> Option<Duration> {

@@ -50,7 +50,7 @@ pub(crate) struct Unsettled {
     pub(super) convicted: bool,
     /// Its latest call ran alone in the process, and failed.
     pub(super) failed_alone: bool,
-    pub(super) outage: Option<Box<Outage>>,
+    pub(super) failures: Option<Box<Failures>>,
     pub(super) key: Option<Key>,
     /// Only a large or unpacked message has this.
     pub(super) storage: Option<Box<Storage>>,
@@ -66,13 +66,19 @@ pub(super) struct Storage {
     compressed: Option<Message>,
 }
 
-/// Kept while a message waits for something that it is not to blame for.
+/// What a worker remembers of a message's failures.
+#[derive(Debug)]
+pub(super) struct Failures {
+    pub(super) since: Instant,
+    /// Those that the circuit breaker has judged.
+    pub(super) calls: usize,
+    pub(super) outage: Option<Outage>,
+}
+
+/// Kept while a message waits for a dependency that is unavailable.
 #[derive(Debug, Default)]
 pub(super) struct Outage {
-    /// For a dependency that is unavailable.
     pub(super) waits: u32,
-    /// By the circuit breaker.
-    pub(super) excuses: u32,
     pub(super) backoff: Backoff,
     pub(super) stall: Option<Stall>,
 }
@@ -95,7 +101,7 @@ impl Unsettled {
             fragment: false,
             convicted: false,
             failed_alone: false,
-            outage: None,
+            failures: None,
             key: None,
             storage,
         }
@@ -187,7 +193,7 @@ impl Unsettled {
                 delivery: Delivery::new(Box::new(inbound), self.delivery.source().clone()),
                 outcome: Ok(None),
                 fragment: compressed.is_none(),
-                outage: None,
+                failures: None,
                 key: None,
                 storage: Some(Box::new(Storage { charges, compressed, ..Storage::default() })),
                 ..*self
@@ -210,6 +216,11 @@ impl Unsettled {
     /// Whether it must be out of its queue before any call can kill the process.
     pub(super) fn is_rescue(&self) -> bool {
         self.risk == Risk::Doomed || self.convicted
+    }
+
+    pub(super) fn failures(&mut self, now: Instant) -> &mut Failures {
+        self.failures
+            .get_or_insert_with(|| Box::new(Failures { since: now, calls: 0, outage: None }))
     }
 
     pub(super) fn take_outcome(&mut self) -> Outcome {

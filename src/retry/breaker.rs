@@ -1,4 +1,8 @@
-//! The circuit breaker. It does no I/O.
+//! The circuit breaker, which tells an outage from bad messages. It does no I/O.
+//!
+//! A message is to blame for its failures once a call that began after them has succeeded. Where no
+//! call does, or none may overtake it, only time can tell. So one message is given up on now and
+//! then, more and more rarely, in case the failures are a run of bad messages.
 
 use std::time::Duration;
 
@@ -7,16 +11,23 @@ use tokio::time::Instant;
 
 use crate::{Error, error::ensure, lenient, util::after};
 
-/// A message is given up on after this many failed probes, in case it is the one at fault. The next
-/// gets four times as many, up to the most, so a long outage costs only a few.
-const FIRST_PATIENCE: u32 = 8;
-const MOST_PATIENCE: u32 = 512;
+/// The pause between probes is this part of the time that the circuit has been open.
+const PROBE_PART: u32 = 4;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// A circuit that closes again sooner than this was opened by a few bad messages.
+const LASTING: Duration = Duration::from_millis(500);
+/// The first messages are given up on this far apart, and later ones after a further fifth of the
+/// time that the circuit has been open.
+const PATIENCE: Duration = Duration::from_secs(8);
+const FIRST_GIVEN_UP: u32 = 9;
+const MOST_PATIENCE: Duration = Duration::from_secs(300);
 
-/// Stops a container from parking its backlog while something that every call needs is down.
+/// Keeps a queue's backlog from being parked while something that every call needs is down. Each
+/// queue of a container has its own, and it is on by default.
 ///
-/// After a number of retryable failures in a row, the container stops calling and hands its buffers
-/// back. It then probes with one call in each interval, and resumes when one succeeds. Failures use
-/// up no retries meanwhile. The default is 5 failures and a probe every 5 s.
+/// After a number of retryable failures in a row, the circuit opens: failures use up no retries,
+/// and the only calls are probes. It closes at the first success. The default is 5 failures, and
+/// probes at most 2 s apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct CircuitBreaker {
@@ -26,17 +37,30 @@ pub struct CircuitBreaker {
     probe_every: Duration,
 }
 
+impl From<bool> for CircuitBreaker {
+    /// The default, or [`off`](Self::off).
+    fn from(on: bool) -> Self {
+        if on { Self::default() } else { Self::off() }
+    }
+}
+
 impl Default for CircuitBreaker {
     fn default() -> Self {
-        Self::new(5, Duration::from_secs(5))
+        Self::new(5, Duration::from_secs(2))
     }
 }
 
 impl CircuitBreaker {
     /// Opens after `failures` failed calls in a row, retries included. Choose more than one message
-    /// can fail by itself, which is 4 by default.
+    /// can fail by itself, which is 4 by default. Probes start 100 ms apart, and slow down to
+    /// `probe_every`.
     pub fn new(failures: u32, probe_every: Duration) -> Self {
         Self { failures, probe_every }
+    }
+
+    /// No breaker: the retry policy applies to every failure, even in an outage.
+    pub fn off() -> Self {
+        Self { failures: u32::MAX, ..Self::default() }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -54,14 +78,31 @@ impl CircuitBreaker {
     }
 }
 
+/// The two kinds of call are paced apart, so that messages which fail cannot take every probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Attempt {
+    First,
+    Retry,
+}
+
+/// What is left for a message that has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Left {
+    /// It has had fewer calls than its retries in process would have given it.
+    Calls,
+    /// A delay, which does no harm to a healthy message.
+    Delay,
+    LastAction,
+}
+
 /// What a retryable failure means for its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     /// The retry policy applies.
     Counted,
-    /// The outage is to blame, so the message waits.
+    /// An outage may be to blame, so the message waits.
     Excused,
-    /// The message has failed too many probes, and skips the retries in process.
+    /// The message has waited long enough, and skips the retries in process.
     GivenUp,
 }
 
@@ -69,44 +110,84 @@ pub(crate) enum Verdict {
 pub(crate) struct Breaker {
     settings: CircuitBreaker,
     streak: u32,
-    /// Set while the circuit is open.
-    next_probe: Option<Instant>,
-    patience: u32,
+    open: Option<Open>,
+    latest_failure: Option<Instant>,
+    /// The latest start of a call that has succeeded.
+    worked_at: Option<Instant>,
+}
+
+#[derive(Debug)]
+struct Open {
+    since: Instant,
+    /// For each kind of attempt.
+    next_probe: [Instant; 2],
+    given_up: u32,
+    next_give_up: Instant,
 }
 
 impl Breaker {
     pub(crate) fn new(settings: CircuitBreaker) -> Self {
-        Self { settings, streak: 0, next_probe: None, patience: FIRST_PATIENCE }
+        Self { settings, streak: 0, open: None, latest_failure: None, worked_at: None }
+    }
+
+    /// Whether another success would change nothing.
+    pub(crate) fn is_calm(&self) -> bool {
+        self.streak == 0 && self.worked_at >= self.latest_failure
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.next_probe.is_some()
+        self.open.is_some()
     }
 
-    /// Whether a call may start now.
-    pub(crate) fn admit(&mut self, now: Instant) -> bool {
-        let admitted = self.next_probe.is_none_or(|due| due <= now);
-        if admitted && self.is_open() {
-            self.next_probe = Some(after(now, self.settings.probe_every));
+    /// From when on the open circuit is worth reporting.
+    pub(crate) fn outage_from(&self) -> Option<Instant> {
+        self.open.as_ref().map(|open| open.since + LASTING)
+    }
+
+    /// When the next such call may start, if the circuit is open.
+    pub(crate) fn next_probe(&self, attempt: Attempt) -> Option<Instant> {
+        self.open.as_ref().map(|open| open.next_probe[attempt as usize])
+    }
+
+    pub(crate) fn called(&mut self, attempt: Attempt, now: Instant) {
+        if let Some(open) = &mut self.open {
+            let pause = ((now - open.since) / PROBE_PART).max(SHORTEST_PAUSE);
+            open.next_probe[attempt as usize] = after(now, pause.min(self.settings.probe_every));
         }
-        admitted
     }
 
-    pub(crate) fn succeeded(&mut self) {
-        *self = Self::new(self.settings);
+    /// A message has failed for good, which shows nothing of an outage and so was no probe.
+    pub(crate) fn refund_probe(&mut self, now: Instant) {
+        self.open.iter_mut().for_each(|open| open.next_probe[Attempt::First as usize] = now);
     }
 
-    /// `excused` is how often this message has been excused.
-    pub(crate) fn failed(&mut self, excused: u32, now: Instant) -> Verdict {
-        self.streak = self.streak.saturating_add(1);
+    pub(crate) fn succeeded(&mut self, started: Instant) {
+        (self.streak, self.open) = (0, None);
+        self.worked_at = self.worked_at.max(Some(started));
+    }
+
+    /// The message has been failing `since`.
+    pub(crate) fn failed(&mut self, since: Instant, left: Left, now: Instant) -> Verdict {
+        self.latest_failure = Some(now);
+        let to_blame = since < now && self.worked_at >= Some(since);
+        self.streak = self.streak.saturating_add((!to_blame).into());
         if self.streak < self.settings.failures {
             return Verdict::Counted;
         }
-        self.next_probe.get_or_insert(after(now, self.settings.probe_every));
-        if excused < self.patience {
-            return Verdict::Excused;
+        let next_probe = [now + SHORTEST_PAUSE.min(self.settings.probe_every); 2];
+        let opened = Open { since: now, next_probe, given_up: 0, next_give_up: now + PATIENCE };
+        let open = self.open.get_or_insert(opened);
+        match left {
+            Left::Delay => return Verdict::GivenUp,
+            Left::LastAction if now >= open.next_give_up => {}
+            _ => return Verdict::Excused,
         }
-        self.patience = MOST_PATIENCE.min(self.patience * 4);
+        open.given_up += 1;
+        open.next_give_up += if open.given_up < FIRST_GIVEN_UP {
+            PATIENCE
+        } else {
+            MOST_PATIENCE.min((open.next_give_up - open.since) / 5)
+        };
         Verdict::GivenUp
     }
 }
@@ -117,29 +198,52 @@ mod tests {
 
     use super::*;
 
+    /// Fails every call of a queue that keeps its order, and gives when each message was given up on.
+    fn outage(breaker: &mut Breaker, start: Instant, length: Duration) -> Vec<Duration> {
+        let (mut now, mut given_up) = (start, Vec::new());
+        let (mut since, mut calls) = (start, 0);
+        while now - start < length {
+            let attempt = if calls == 0 { Attempt::First } else { Attempt::Retry };
+            let next = breaker.next_probe(attempt).unwrap_or(now).max(now);
+            assert!(next - now <= Duration::from_secs(2));
+            now = next;
+            breaker.called(attempt, now);
+            (since, calls) = (if calls == 0 { now } else { since }, calls + 1);
+            let left = if calls > 3 { Left::LastAction } else { Left::Calls };
+            if breaker.failed(since, left, now) != Verdict::Excused && calls > 3 {
+                given_up.push(now - start);
+                calls = 0;
+            }
+        }
+        given_up
+    }
+
+    #[test]
+    fn messages_are_given_up_on_more_and_more_rarely() {
+        let mut breaker = Breaker::new(CircuitBreaker::default());
+        let given_up = outage(&mut breaker, Instant::now(), Duration::from_secs(3600));
+        let within = |seconds| given_up.iter().filter(|at| at.as_secs() < seconds).count();
+        assert_eq!([60, 80, 600, 3600].map(within), [8, 10, 21, 33]);
+    }
+
     proptest! {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn an_outage_of_up_to_an_hour_costs_a_few_messages_and_few_calls(seconds in 1..3600_u64) {
+        fn a_success_ends_any_outage_and_blames_what_failed_before_it_began(
+            seconds in 1..900_u64,
+            began_after: bool,
+        ) {
             let (mut breaker, start) = (Breaker::new(CircuitBreaker::default()), Instant::now());
-            let (mut calls, mut given_up, mut excused) = (0, 0, 0);
-            for now in (0..seconds).map(|second| start + Duration::from_secs(second)) {
-                if breaker.admit(now) {
-                    calls += 1;
-                    match breaker.failed(excused, now) {
-                        Verdict::Counted => {}
-                        Verdict::Excused => excused += 1,
-                        Verdict::GivenUp => (given_up, excused) = (given_up + 1, 0),
-                    }
-                }
-            }
-            prop_assert!(given_up <= 4 && calls <= 5 + seconds / 5);
-
-            let later = start + Duration::from_secs(seconds + 5);
-            prop_assert!(breaker.admit(later));
-            breaker.succeeded();
-            prop_assert!(!breaker.is_open() && breaker.admit(later));
+            outage(&mut breaker, start, Duration::from_secs(seconds));
+            let [before, failed, after, later] =
+                [3, 4, 5, 6].map(|more| start + Duration::from_secs(seconds + more));
+            breaker.failed(failed, Left::Calls, failed);
+            breaker.succeeded(if began_after { after } else { before });
+            prop_assert!(!breaker.is_open());
+            prop_assert_eq!(breaker.is_calm(), began_after);
+            (0..20).for_each(|_| _ = breaker.failed(failed, Left::Calls, later));
+            prop_assert_eq!(breaker.is_open(), !began_after);
         }
     }
 }

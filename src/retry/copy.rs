@@ -171,14 +171,34 @@ pub(crate) fn origin(headers: &Headers) -> Option<Destination> {
         .filter(|origin| origin.check().is_ok())
 }
 
-/// What a message that has failed in `queue` before brings back with it.
+/// What a message that has failed in `queue` before brings back with it. Its counts hold only if it
+/// comes from a delay: one that was parked and put back, by any tool, starts afresh.
 ///
 /// A count that cannot be read is zero. The next copy has a proper one, so the retries still end.
 pub(crate) fn resume(headers: &Headers, queue: &str) -> Option<(Progress, Option<Destination>)> {
-    let count = |name| headers.get_int(name).unwrap_or(0);
     (headers.get_str(FAILED_QUEUE)? == queue).then(|| {
+        let delayed =
+            came_from(headers).is_some_and(|it| it.starts_with(&delay_queue_prefix(queue)));
+        let count = |name| headers.get_int(name).filter(|_| delayed).unwrap_or(0);
         (Progress { attempts: count(ATTEMPTS), delays: count(DELAYS), retries: 0 }, origin(headers))
     })
+}
+
+/// The broker's record of the queues that have dead-lettered a message, latest first.
+pub(crate) fn deaths(headers: &Headers) -> impl Iterator<Item = &Headers> {
+    let deaths = headers.get(DEATH).and_then(HeaderValue::as_array);
+    deaths.into_iter().flatten().filter_map(HeaderValue::as_table)
+}
+
+/// The queue that has dead-lettered it last.
+pub(crate) fn came_from(headers: &Headers) -> Option<&str> {
+    deaths(headers).next()?.get_str("queue")
+}
+
+/// How often `queue` has dead-lettered it.
+pub(crate) fn laps(headers: &Headers, queue: &str) -> u32 {
+    let own = deaths(headers).filter(|death| death.get_str("queue") == Some(queue));
+    own.map(|death| death.get_int("count").unwrap_or(1)).fold(0, u32::saturating_add)
 }
 
 #[cfg(test)]
@@ -211,7 +231,11 @@ mod tests {
             .unwrap();
 
             prop_assert!(check_header_size(copy.encode_properties().unwrap().len(), 8192).is_ok());
-            prop_assert_eq!(resume(&copy.headers, "q"), Some((progress, Some(origin))));
+            let afresh = Some((Progress::default(), Some(origin.clone())));
+            prop_assert_eq!(resume(&copy.headers, "q"), afresh);
+            let death = HeaderValue::from(Headers::from_iter([("queue", "q.delay.5s")]));
+            let delayed = copy.clone().with_header(DEATH, vec![death]);
+            prop_assert_eq!(resume(&delayed.headers, "q"), Some((progress, Some(origin))));
             prop_assert_eq!(resume(&copy.headers, "another"), None);
             prop_assert!(error.starts_with(copy.headers.get_str(ERROR).unwrap()));
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::queues;
+use super::{Left, queues};
 use crate::{
     Error,
     error::ensure,
@@ -14,9 +14,15 @@ use crate::{
     topology::Queue,
 };
 
+/// For an error that says why parking cannot work.
+pub(crate) const OTHER_PLACES: &str = "set `retry.then` to `Exhausted::ParkIn` another queue, or to \
+    `Exhausted::Reject` if the queue has a dead-letter exchange";
+
 const REQUEUE_PAUSE: Duration = Duration::from_millis(500);
-/// The longest that a failure can ask a worker to hold its delivery for.
-const MAX_ASKED_WAIT: Duration = Duration::from_secs(60);
+/// Where no order is kept, a message that is asked to wait longer than this does so on the broker.
+const LONGEST_HOLD: Duration = Duration::from_secs(60);
+/// A shorter wait is not worth a queue.
+const SHORTEST_DELAY: Duration = Duration::from_secs(1);
 
 /// What follows a listener's failure: retries in process, then retries delayed on the broker, then
 /// a last action.
@@ -82,7 +88,8 @@ impl Default for RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// A policy that parks a message at its first failure.
+    /// A policy that parks a message at its first failure, even in an outage, unless a
+    /// [`CircuitBreaker`](super::CircuitBreaker) is set.
     pub fn no_retries() -> Self {
         Self { in_process: Vec::new(), delayed: Vec::new(), then: Exhausted::Park }
     }
@@ -122,7 +129,13 @@ impl RetryPolicy {
                 .check()
                 .map_err(|error| error.context("for delayed retries"))?;
         }
-        let Decision::Park(place) = self.last_action(&Situation::of(queue)) else { return Ok(()) };
+        let Some(place) = self.parking_place(queue) else { return Ok(()) };
+        ensure!(
+            !place.queue_name().is_some_and(|place| place.starts_with("amq.")),
+            InvalidSettings,
+            "the messages of {name:?} cannot be parked, since the broker lets no client create a \
+             queue whose name starts with \"amq.\"; {OTHER_PLACES}"
+        );
         ensure!(
             place.queue_name() != Some(name),
             InvalidSettings,
@@ -143,27 +156,35 @@ impl RetryPolicy {
         progress: &mut Progress,
         situation: &Situation<'_>,
     ) -> Decision {
-        if !matches!(action, Action::Repeat | Action::Unavailable | Action::Undeliverable) {
+        if !matches!(
+            action,
+            Action::Repeat | Action::Unavailable | Action::Throttled(_) | Action::Undeliverable
+        ) {
             progress.attempts = progress.attempts.saturating_add(1);
         }
         match action {
             // No listener has judged it, so it is not ours to discard.
             Action::Undeliverable if self.then == Exhausted::Discard => situation.park(),
+            // It would only come round again, uncalled.
+            Action::Undeliverable if self.then == Exhausted::Reject && situation.circled => {
+                situation.park()
+            }
             Action::Permanent | Action::Undeliverable => self.last_action(situation),
             Action::Reject => situation.reject(),
             _ if situation.acked => self.last_action(situation),
             Action::SkipInProcess => {
                 progress.retries = u32::MAX;
-                self.retry(progress, None, situation)
+                self.retry(progress, situation)
             }
             Action::Repeat => Decision::Retry(Duration::ZERO),
-            Action::Unavailable | Action::Throttled(_) => Decision::Hold,
-            Action::Retry => self.retry(progress, None, situation),
-            Action::RetryAfter(wait) => self.retry(progress, Some(wait), situation),
+            Action::Unavailable => Decision::Hold,
+            Action::Throttled(_) => Decision::Throttle,
+            Action::Retry => self.retry(progress, situation),
+            Action::RetryAfter(wait) => self.retry_after(wait, progress, situation),
             Action::Requeue if situation.requeues_left <= progress.retries => {
                 self.last_action(situation)
             }
-            Action::Requeue if situation.keep_place || situation.fragment => {
+            Action::Requeue if situation.keyed || situation.fragment => {
                 progress.retries += 1;
                 Decision::Retry(REQUEUE_PAUSE)
             }
@@ -171,24 +192,74 @@ impl RetryPolicy {
         }
     }
 
-    fn retry(
-        &self,
-        progress: &mut Progress,
-        asked: Option<Duration>,
-        situation: &Situation<'_>,
-    ) -> Decision {
-        let in_process = progress.delays == 0 && (asked.is_none() || self.delayed.is_empty());
-        if in_process && let Some(&wait) = self.in_process.get(progress.retries as usize) {
+    fn retry(&self, progress: &mut Progress, situation: &Situation<'_>) -> Decision {
+        if (progress.delays == 0 || self.delayed.is_empty())
+            && let Some(&wait) = self.in_process.get(progress.used())
+        {
             progress.retries += 1;
-            return Decision::Retry(wait.max(asked.unwrap_or_default().min(MAX_ASKED_WAIT)));
+            return Decision::Retry(wait);
         }
-        let Some(&scheduled) = self.delayed.get(progress.delays as usize) else {
+        let Some(&wait) = self.delayed.get(progress.delays as usize) else {
             return self.last_action(situation);
         };
         progress.delays += 1;
-        let steps = self.delayed.iter().copied();
-        let rounded_up = |asked| steps.clone().filter(|&step| step >= asked).min().or(steps.max());
-        Decision::Delay(asked.and_then(rounded_up).unwrap_or(scheduled))
+        Decision::Delay(wait)
+    }
+
+    /// Whether a retry is left for a failure that names its own wait. Such a retry is a delayed
+    /// one, if the policy has any.
+    pub(crate) fn grants_asked_retry(&self, progress: Progress) -> bool {
+        match self.delayed.len() {
+            0 => progress.used() < self.in_process.len(),
+            steps => (progress.delays as usize) < steps,
+        }
+    }
+
+    fn retry_after(
+        &self,
+        asked: Duration,
+        progress: &mut Progress,
+        situation: &Situation<'_>,
+    ) -> Decision {
+        if !self.grants_asked_retry(*progress) {
+            return self.last_action(situation);
+        }
+        if self.delayed.is_empty()
+            && (asked <= LONGEST_HOLD || situation.ordered || situation.queue.is_temporary())
+        {
+            progress.retries += 1;
+            return Decision::Retry(asked);
+        }
+        progress.delays += 1;
+        let near = |&step: &Duration| step >= asked && step - asked <= asked / 4;
+        match self.delayed.iter().copied().filter(near).min() {
+            Some(step) => Decision::Delay(step),
+            None if asked < SHORTEST_DELAY => Decision::Retry(asked),
+            None => Decision::Delay(queues::round_up(asked)),
+        }
+    }
+
+    /// What is left for a message that has failed this many `calls` in this process.
+    pub(crate) fn left(&self, calls: usize, progress: Progress) -> Left {
+        if progress.delays == 0 && calls <= self.in_process.len() {
+            Left::Calls
+        } else if (progress.delays as usize) < self.delayed.len() {
+            Left::Delay
+        } else {
+            Left::LastAction
+        }
+    }
+
+    pub(crate) fn has_retries(&self) -> bool {
+        !(self.in_process.is_empty() && self.delayed.is_empty())
+    }
+
+    /// Where the policy parks the messages of `queue`, if it does.
+    pub(crate) fn parking_place(&self, queue: &Queue) -> Option<Destination> {
+        match self.last_action(&Situation::of(queue)) {
+            Decision::Park(place) => Some(place),
+            _ => None,
+        }
     }
 
     fn last_action(&self, situation: &Situation<'_>) -> Decision {
@@ -215,22 +286,33 @@ pub(crate) struct Progress {
     pub(crate) retries: u32,
 }
 
+impl Progress {
+    fn used(self) -> usize {
+        self.retries.saturating_add(self.delays) as usize
+    }
+}
+
 /// What, besides the failure, limits the choice.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Situation<'a> {
     pub(crate) queue: &'a Queue,
     pub(crate) requeues_left: u32,
     /// Going back to the queue would break key order.
-    pub(crate) keep_place: bool,
+    pub(crate) keyed: bool,
+    /// Calls follow the queue's order, in all or for each key.
+    pub(crate) ordered: bool,
     /// It shares its delivery with other messages, so the broker cannot take back just this one.
     pub(crate) fragment: bool,
     /// It was acked on receipt, and must not be called again.
     pub(crate) acked: bool,
+    /// This queue has dead-lettered it before.
+    pub(crate) circled: bool,
 }
 
 impl<'a> Situation<'a> {
     fn of(queue: &'a Queue) -> Self {
-        Self { queue, requeues_left: 0, keep_place: false, fragment: false, acked: false }
+        let (keyed, ordered, fragment, acked, circled) = Default::default();
+        Self { queue, requeues_left: 0, keyed, ordered, fragment, acked, circled }
     }
 
     fn park(&self) -> Decision {
@@ -252,6 +334,8 @@ pub(crate) enum Decision {
     Retry(Duration),
     /// Call again with backoff.
     Hold,
+    /// Call again as soon as the queue's calls go on.
+    Throttle,
     /// Send a copy through the delay queue with this wait.
     Delay(Duration),
     Park(Destination),
@@ -301,20 +385,19 @@ mod tests {
         }
 
         #[test]
-        fn an_asked_delay_rounds_up_to_a_step(
-            mut steps in waits(),
-            asked in (0..1100_u64).prop_map(Duration::from_secs),
+        fn an_asked_wait_is_never_cut_short_and_never_much_longer(
+            steps in waits(),
+            asked in (0..37_u32, 0.0..1.0).prop_map(|(bits, part)| Duration::from_millis(1 << bits).mul_f64(part)),
+            ordered: bool,
         ) {
-            prop_assume!(!steps.is_empty());
-            let policy = RetryPolicy::default().delayed(steps.clone());
-            let decision = policy.decide(
-                Action::RetryAfter(asked),
-                &mut Progress::default(),
-                &Situation::of(&"q".into()),
-            );
-            steps.sort();
-            let expected = steps.iter().find(|&&step| step >= asked).or(steps.last());
-            prop_assert_eq!(decision, Decision::Delay(*expected.unwrap()));
+            let (queue, policy) = (Queue::from("q"), RetryPolicy::default().delayed(steps.clone()));
+            let situation = Situation { ordered, ..Situation::of(&queue) };
+            let wait = match policy.decide(Action::RetryAfter(asked), &mut Progress::default(), &situation) {
+                Decision::Retry(wait) => wait,
+                Decision::Delay(wait) if !(ordered && steps.is_empty()) => wait,
+                other => panic!("{other:?}"),
+            };
+            prop_assert!(asked <= wait && wait <= asked + asked / 4 + Duration::from_secs(1));
         }
     }
 

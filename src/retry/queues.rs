@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    message::{Destination, millis},
+    message::{Destination, MAX_TTL, millis},
     topology::{Overflow, Queue, UNREACHABLE_LIMIT},
     util::cut,
 };
@@ -12,9 +12,10 @@ pub(crate) fn parking_queue_name(queue: &str) -> String {
     format!("{queue}.dlq")
 }
 
-/// Reading parked messages returns them to the queue, and that must never delete them.
+/// Reading parked messages returns them to the queue, and that must never delete them. Nor must a
+/// policy's length limit, which by default drops the oldest.
 pub(crate) fn parking_queue(name: &str) -> Queue {
-    Queue::quorum(name).plain().delivery_limit(UNREACHABLE_LIMIT)
+    Queue::quorum(name).plain().delivery_limit(UNREACHABLE_LIMIT).overflow(Overflow::RejectPublish)
 }
 
 /// Holds marks for `queue`, or for what `suffix` names. They are forgotten after an hour
@@ -27,7 +28,7 @@ pub(crate) fn crash_queue(queue: &str, suffix: &str) -> Queue {
     Queue::classic(name).expires(KEPT)
 }
 
-pub(super) fn delay_queue_prefix(queue: &str) -> String {
+pub(crate) fn delay_queue_prefix(queue: &str) -> String {
     format!("{queue}.delay.")
 }
 
@@ -37,6 +38,14 @@ pub(crate) fn delay_queue_name(queue: &str, delay: Duration) -> String {
         millis => format!("{millis}ms"),
     };
     delay_queue_prefix(queue) + &wait
+}
+
+/// The wait of the delay queue for any asked one: whole seconds, with three significant bits. So
+/// there are at most four queues for each doubling.
+pub(super) fn round_up(wait: Duration) -> Duration {
+    let seconds = (millis(wait.min(MAX_TTL)) as u64).div_ceil(1000).max(1);
+    Duration::from_secs(seconds.next_multiple_of(1 << seconds.ilog2().saturating_sub(2)))
+        .min(MAX_TTL)
 }
 
 /// Messages expire only at the head of a queue, so each wait has a queue of its own.

@@ -1,6 +1,7 @@
 //! Declaring topology, and finding out what a queue is. Each refusal is an error in the broker's
 //! log, so there are few.
 
+mod permissions;
 mod question;
 #[cfg(test)]
 mod tests;

@@ -95,6 +95,7 @@ pub(in crate::container) struct Pool {
     next_idle_event: Instant,
     /// Its workers' finished deliveries, at the latest look.
     finished: usize,
+    stalled: bool,
     /// The parts of the gauges that are ours, since other containers can consume the same queue.
     shown: [f64; 2],
     stop_by: Option<Instant>,
@@ -114,6 +115,7 @@ impl Pool {
             idle_since: now,
             next_idle_event: after(now, settings.idle_time),
             finished: 0,
+            stalled: false,
             settings: Arc::clone(settings),
             shown: [0.0; 2],
             stop_by: None,
@@ -219,6 +221,27 @@ impl Pool {
         })
     }
 
+    /// An open circuit with no message to probe with is no longer known to be an outage.
+    fn has_outage(&self, now: Instant) -> bool {
+        self.context.gate.has_outage(now) && self.total(|status| status.held.load(Relaxed)) > 0
+    }
+
+    fn is_stalled(&self, now: Instant) -> bool {
+        self.has_outage(now) || self.workers.iter().any(|worker| worker.status.is_stalled())
+    }
+
+    /// Logs the start of an outage, which may come between two probes, and the end of any stall.
+    fn watch_stalls(&mut self, now: Instant) {
+        let stalled = self.is_stalled(now);
+        match (std::mem::replace(&mut self.stalled, stalled), stalled) {
+            (false, true) if self.has_outage(now) => self.context.log.still_stalled(),
+            (true, false) if self.staying().count() > 0 && self.subscribed() > 0 => {
+                self.context.log.recovered();
+            }
+            _ => {}
+        }
+    }
+
     /// Whether more workers could help, if messages are waiting.
     pub(in crate::container) fn is_saturated(&self, range: &RangeInclusive<usize>) -> bool {
         let wanted = self.scaler.wanted(range);
@@ -236,6 +259,7 @@ impl Pool {
     ) {
         let settings = Arc::clone(&self.settings);
         self.workers.iter().for_each(|worker| worker.status.watch_calls(now));
+        self.watch_stalls(now);
         let needed =
             self.total(|status| status.busy_slots.load(Relaxed)).div_ceil(settings.in_flight);
         self.scaler.observe(Load { needed, backlog }, range, settings.idle_time, now);
@@ -270,10 +294,7 @@ impl Pool {
             QueueState::Stopped
         } else if paused {
             QueueState::Paused
-        } else if (self.context.circuit_open()
-            && self.total(|status| status.held.load(Relaxed)) > 0)
-            || self.workers.iter().any(|worker| worker.status.is_stalled())
-        {
+        } else if self.is_stalled(Instant::now()) {
             QueueState::Stalled
         } else if any(|phase| matches!(phase, Phase::StandingBy)) {
             QueueState::StandingBy

@@ -7,6 +7,7 @@ use model::ChannelId;
 
 use super::{
     Time,
+    dependency::Firsts,
     replica::WorkerId,
     scenario::{BYTE_BUDGET, Behaviour, Fault, LARGE, Listener, Message, Scenario, number},
     world::{Verdict, World},
@@ -25,6 +26,7 @@ macro_rules! check {
         }
     };
 }
+pub(super) use check;
 
 #[derive(Clone, Debug, Default)]
 struct Record {
@@ -63,6 +65,7 @@ pub(super) struct Audit {
     /// When the single active consumer last changed.
     activated: Time,
     pub(super) progressed: Time,
+    pub(super) firsts: Firsts,
 }
 
 impl Audit {
@@ -76,6 +79,7 @@ impl Audit {
             renewing: false,
             activated: Time::ZERO,
             progressed: Time::ZERO,
+            firsts: Firsts::default(),
         }
     }
 
@@ -171,6 +175,7 @@ impl Audit {
         &mut self,
         scenario: &Scenario,
         unsettled: &Unsettled,
+        excused: bool,
         now: Time,
     ) -> Verdict {
         let (message, count) = (number(&unsettled.delivery), unsettled.delivery.delivery_count());
@@ -185,16 +190,17 @@ impl Audit {
             // A worker that comes back erases its marks, so lost connections alone convict nobody.
             || alone >= 3 && (scenario.has_fault(|it| matches!(it, Fault::Kill(_))) || crashed);
         // Deploys alone use up a limit only where one consumer must take a whole buffer each time,
-        // or where they go on to interrupt the retries of a message that is near it.
+        // or where they go on to interrupt a message near it that waits for a retry or a permit.
         let charged = scenario.queue.single_active
             || self.records.iter().any(|it| it.failed_near_limit)
+            || scenario.dependency.rate.is_some()
             || scenario.has_fault(Fault::is_abrupt)
             || scenario.messages.iter().any(|message| {
                 matches!(message.behaviour, Behaviour::Killer | Behaviour::KillerOnRetry)
             });
         let doomed =
             !scenario.unlimited && charged && count >= 16 && !scenario.messages[message].inherited;
-        check!(guilty || doomed, "{message} was parked, though it never failed");
+        check!(guilty || doomed || excused, "{message} was parked, though it never failed");
         Ok(())
     }
 
@@ -294,7 +300,9 @@ impl World {
         let working = connected && driver.stopping.is_none();
         // It may keep what its slots and its next call need. While a suspect runs alone it keeps its
         // retries too, and health says so.
-        let needed = (workload.busy_slots + 1) * replica.rules.call_size();
+        // It also keeps the messages that wait for a retry, and a few to probe with.
+        let failed = driver.failed.len() + if replica.gate.circuit_open() { 4 } else { 0 };
+        let needed = (workload.busy_slots + 1) * replica.rules.call_size() + failed;
         since(&mut driver.hoarding, working && workload.held > needed && !driver.stalls.any());
         since(&mut driver.idle, working && workload.held + workload.in_flight == 0);
 

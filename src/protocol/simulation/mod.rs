@@ -1,12 +1,14 @@
 //! Runs the real state machine, in many replicas, against a model of the queue.
 //!
-//! A seed chooses the queue, the listener, the messages, the faults and every delay. The audit
+//! A seed chooses the queue, the listener, the messages, the faults, the state of what the listener
+//! calls, and every delay. The audit
 //! checks each step, and a failure prints the end of its history.
 //!
 //! `SCHEDULES=1000000` runs more of them, and `SEED=17` replays one with its whole history.
 
 mod audit;
 mod broker;
+mod dependency;
 mod replica;
 mod scenario;
 mod world;

@@ -1,6 +1,6 @@
 //! A process, and the driver of its workers' state machines.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use model::{Kind, Version};
@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Time,
     broker::{BrokerStep, Frame},
+    dependency::Usage,
     scenario::{BYTE_BUDGET, Behaviour, LARGE, Regression, Scenario, number},
     world::{Step, Verdict, World},
 };
@@ -18,8 +19,8 @@ use crate::{
     listener::{self, Fault, Source},
     message::DELIVERY_COUNT,
     protocol::{
-        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Isolation, Marks,
-        Reply, Rules, Settlement, Stalls, Subject, Unsettled, UsualCall, Worker,
+        Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Gate, Isolation,
+        Marks, Reply, Rules, Settlement, Stalls, Subject, Unsettled, UsualCall, Worker,
     },
     retry::copy::{ACQUIRED_COUNT, DEATH},
     telemetry::QueueMeters,
@@ -37,6 +38,8 @@ pub(super) struct WorkerId {
 
 pub(super) struct Replica {
     pub(super) rules: Arc<Rules>,
+    pub(super) gate: Gate,
+    pub(super) usage: Usage,
     isolation: Arc<Isolation>,
     pub(super) budget: Budget,
     unpacked: Budget,
@@ -66,6 +69,8 @@ pub(super) struct Driver {
     /// Since when it has had deliveries that wait, or nothing at all.
     pub(super) hoarding: Option<Time>,
     pub(super) idle: Option<Time>,
+    /// The messages whose latest call here has failed.
+    pub(super) failed: BTreeSet<usize>,
 }
 
 #[derive(Debug)]
@@ -88,8 +93,11 @@ pub(super) enum WorkerStep {
 
 impl Replica {
     pub(super) fn new(scenario: &Scenario) -> Self {
+        let rules = Arc::new(scenario.rules());
         Self {
-            rules: Arc::new(scenario.rules()),
+            gate: Gate::new(rules.circuit_breaker),
+            usage: Usage::default(),
+            rules,
             isolation: Arc::default(),
             budget: Budget::new(BYTE_BUDGET),
             unpacked: Budget::new(usize::MAX),
@@ -112,8 +120,15 @@ impl World {
     fn add_worker(&mut self, index: usize) -> Verdict {
         self.workers_made += 1;
         let id = WorkerId { replica: index, number: self.workers_made };
-        let Replica { rules, isolation, budget, unpacked, workers, .. } = &mut self.replicas[index];
-        let admission = Admission::new(None, budget.clone(), unpacked.clone(), isolation.clone());
+        let Replica { rules, gate, isolation, budget, unpacked, workers, .. } =
+            &mut self.replicas[index];
+        let admission = Admission::new(
+            gate.clone(),
+            rules.rate_limit.clone(),
+            budget.clone(),
+            unpacked.clone(),
+            isolation.clone(),
+        );
         let stalls = Stalls::default();
         let (queue, meters) = (Queue::from("q"), QueueMeters::unrecorded());
         let machine = Worker::new(
@@ -136,6 +151,7 @@ impl World {
             stopping,
             hoarding,
             idle,
+            failed: BTreeSet::new(),
         });
         self.advance(id, None)
     }
@@ -254,7 +270,7 @@ impl World {
                 return self.end_call(id, *call, took);
             }
             WorkerStep::Stored(unsettled, disposition) => {
-                self.store(&unsettled, &disposition)?;
+                self.store(id, &unsettled, &disposition)?;
                 self.within(
                     self.scenario.latency,
                     Step::Worker(id, WorkerStep::Confirmed(unsettled)),
@@ -382,6 +398,7 @@ impl World {
                 self.log(format_args!("{id:?} calls {numbers:?}"));
                 let live = channel.is_some_and(|channel| !self.broker.channels[channel].silent);
                 self.audit.called(&self.scenario, id, &call, live)?;
+                self.use_dependency(id.replica, call.batch[0].is_suspect())?;
                 let takes =
                     numbers.iter().map(|&number| self.scenario.messages[number].takes).max();
                 let took = takes.unwrap_or_default() + self.up_to(Duration::from_micros(100));
@@ -391,6 +408,7 @@ impl World {
                 );
             }
             (Action::Dispose(unsettled, disposition), _) => {
+                self.driver(id).map(|driver| driver.failed.remove(&number(&unsettled.delivery)));
                 self.audit.set_aside(
                     number(&unsettled.delivery),
                     matches!(disposition, Disposition::Renew),
@@ -420,13 +438,18 @@ impl World {
             return Ok(());
         }
         for one in &mut call.batch {
-            let action = match behaviour(one) {
+            let message = number(&one.delivery);
+            let action = match self.scenario.messages[message].behaviour {
                 Behaviour::Flaky | Behaviour::KillerOnRetry if one.progress.attempts == 0 => {
                     Some(listener::Action::Retry)
                 }
                 Behaviour::Hopeless => Some(listener::Action::Permanent),
-                _ => None,
+                _ => self.ask_dependency(id.replica, message),
             };
+            if let Some(driver) = self.driver(id) {
+                driver.failed.remove(&message);
+                driver.failed.extend(action.map(|_| message));
+            }
             one.outcome =
                 action.map_or(Ok(None), |action| Err(Fault { action, text: String::new() }.into()));
         }
@@ -442,7 +465,7 @@ impl World {
         self.advance(id, Some(Event::CallEnded { call, took, frees_slot: true }))
     }
 
-    fn store(&mut self, unsettled: &Unsettled, disposition: &Disposition) -> Verdict {
+    fn store(&mut self, id: WorkerId, unsettled: &Unsettled, disposition: &Disposition) -> Verdict {
         let message = number(&unsettled.delivery);
         self.log(format_args!("broker: stores {message} for {disposition:?}"));
         if matches!(disposition, Disposition::Renew) {
@@ -451,6 +474,8 @@ impl World {
             self.publish(message);
             return Ok(());
         }
-        self.audit.parked(&self.scenario, unsettled, self.now)
+        let excused =
+            unsettled.progress.attempts > 0 && self.excuses_parking(id.replica, message)?;
+        self.audit.parked(&self.scenario, unsettled, excused, self.now)
     }
 }

@@ -5,9 +5,9 @@ use std::{fmt, time::Duration};
 use fastrand::Rng;
 use model::{Kind, Version};
 
-use super::Time;
+use super::{Time, dependency::Dependency};
 use crate::{
-    ContainerSettings, Delivery,
+    ContainerSettings, Delivery, RateLimit,
     protocol::{Key, KeyFn, Rules},
 };
 
@@ -85,11 +85,12 @@ pub(super) struct Scenario {
     pub(super) latency: Duration,
     pub(super) messages: Vec<Message>,
     pub(super) faults: Vec<(Time, Fault)>,
+    pub(super) dependency: Dependency,
     pub(super) regression: Option<Regression>,
     pub(super) random: Rng,
 }
 
-fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+pub(super) fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
@@ -125,11 +126,13 @@ impl Scenario {
             latency: Duration::from_micros(pick(random, &[100, 2000, 20_000])),
             messages: Vec::new(),
             faults: Vec::new(),
+            dependency: Dependency::default(),
             regression,
             random: random.fork(),
         };
         scenario.choose_messages(random);
         scenario.choose_faults(random);
+        scenario.choose_dependency(random);
         scenario
     }
 
@@ -187,6 +190,7 @@ impl Scenario {
         let mut settings = ContainerSettings {
             prefetch: self.prefetch,
             consumers: self.workers..=self.workers,
+            rate_limit: self.dependency.rate.map(RateLimit::per_second),
             ..ContainerSettings::default()
         };
         match self.listener {
@@ -230,9 +234,10 @@ impl fmt::Debug for Scenario {
         write!(
             f,
             "{queue:?}, {listener:?}, prefetch {prefetch:?}, finish_buffered {finish_buffered}, \
-             {replicas} replicas of {workers} workers, {} messages, {} faults",
+             {replicas} replicas of {workers} workers, {} messages, {} faults, {:?}",
             self.messages.len(),
-            self.faults.len()
+            self.faults.len(),
+            self.dependency,
         )
     }
 }

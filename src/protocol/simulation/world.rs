@@ -14,7 +14,7 @@ use super::{
 
 /// After this long without progress, a schedule is stuck.
 const PATIENCE: Duration = Duration::from_secs(400);
-const TICK: Duration = Duration::from_secs(2);
+const TICK: Duration = Duration::from_secs(1);
 
 pub(super) type Verdict = Result<(), String>;
 
@@ -82,12 +82,15 @@ impl World {
                 Step::Start { replica, process } => self.start(replica, process)?,
                 Step::Worker(id, step) => self.step_worker(id, step)?,
                 Step::Broker(step) => self.step_broker(step)?,
-                Step::Tick if self.audit.is_finished() && self.broker.queue.is_empty() => break,
+                Step::Tick if self.audit.is_finished() && self.broker.queue.is_empty() => {
+                    return self.check_dependency();
+                }
                 Step::Tick if self.now > self.audit.progressed + PATIENCE => {
                     return Err(format!("stuck, with {} in the queue", self.broker.queue.len()));
                 }
                 Step::Tick => {
                     self.check_sharing()?;
+                    self.check_dependency()?;
                     self.at(self.now + TICK, Step::Tick);
                 }
             }

@@ -1,5 +1,7 @@
 //! Picks what to call next.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
@@ -11,35 +13,37 @@ use crate::{
         delivery_limit::may_have_inherited,
         suspects::{Care, Purpose, TIMEOUTS, Trial},
     },
+    retry::Attempt,
     util::after,
 };
+
+/// How soon a worker that is held back sees a circuit that another has closed, or a new rate.
+const GATE_POLL: Duration = Duration::from_millis(100);
 
 impl Worker {
     /// Fills the free slots. Returns whether one is left for want of a delivery.
     pub(super) fn start_calls(&mut self, now: Instant) -> bool {
         self.advance_trials(now);
         while self.free_slots() > 0 {
-            let retry = self.schedule.next_retry().is_some_and(|due| self.out.is_due(due, now))
+            let due = self.schedule.next_retry().is_some_and(|due| self.out.is_due(due, now))
                 && self.stop.as_ref().is_none_or(|stop| stop.finishes_buffer());
-            let size = if retry {
-                1
-            } else if self.schedule.is_blocked() {
-                return false;
-            } else {
-                self.fill(now);
-                if self.free_slots() == 0 {
-                    return false;
+            let probing = self.admission.gate.circuit_open();
+            let (retry, size, care) = match due.then(|| self.admit(Attempt::Retry, 1, now)) {
+                Some(Some(care)) => (true, 1, care),
+                // A message that has not failed yet is the better probe, and has turns of its own.
+                Some(None) if !probing => return false,
+                _ if self.schedule.is_blocked() => return false,
+                _ => {
+                    self.fill(now);
+                    if self.free_slots() == 0 {
+                        return false;
+                    }
+                    let Some(size) = self.ready_batch(probing, now) else {
+                        return !self.session.as_ref().is_some_and(|open| open.has_waiting());
+                    };
+                    let Some(care) = self.admit(Attempt::First, size, now) else { return false };
+                    (false, size, care)
                 }
-                match self.ready_batch(now) {
-                    Some(size) => size,
-                    None => return !self.session.as_ref().is_some_and(|open| open.has_waiting()),
-                }
-            };
-            let care = match self.care_of_next(retry, size) {
-                Some(Care::Marked) if self.trials.len() >= Trial::MOST => return false,
-                Some(Care::Singly) if !self.slots.is_idle() => return false,
-                Some(care) if self.admits(now) => care,
-                _ => return false,
             };
             let mut batch: SmallVec<[Unsettled; 1]> = if retry {
                 self.schedule.take_retry().into_iter().collect()
@@ -56,12 +60,20 @@ impl Worker {
         false
     }
 
-    fn admits(&mut self, now: Instant) -> bool {
-        let admitted = self.join(now) && self.admission.breaker_admits(now);
-        if !admitted {
-            self.out.wake(now + POLL);
+    /// If the next such call may start, the care that it needs.
+    fn admit(&mut self, attempt: Attempt, size: usize, now: Instant) -> Option<Care> {
+        let care = self.care_of_next(attempt, size).filter(|care| match care {
+            Care::Marked => self.trials.len() < Trial::MOST,
+            Care::Singly => self.slots.is_idle(),
+            Care::None => true,
+        })?;
+        let admitted =
+            if self.join(now) { self.admission.admit(attempt, now) } else { Err(now + POLL) };
+        match admitted {
+            Ok(()) => self.prefetch.set_pace(self.admission.pace()),
+            Err(due) => self.out.wake(due.min(now + GATE_POLL)),
         }
-        admitted
+        admitted.is_ok().then_some(care)
     }
 
     /// Unpacks deliveries from the buffer until there are enough for a call.
@@ -111,9 +123,10 @@ impl Worker {
     }
 
     /// How many of the ready deliveries make the next call, unless it should wait for more.
-    fn ready_batch(&mut self, now: Instant) -> Option<usize> {
+    fn ready_batch(&mut self, probing: bool, now: Instant) -> Option<usize> {
         let (session, ready) = (self.session.as_ref()?, self.schedule.ready());
-        let (first, Some((size, wait))) = (ready.front()?, self.rules.batch) else {
+        let (first, Some((size, wait))) = (ready.front()?, self.rules.batch.filter(|_| !probing))
+        else {
             return Some(1);
         };
         // A batch that cannot fill up does not wait: not for the budget, nor for a prefetch of 1.
@@ -131,8 +144,8 @@ impl Worker {
     }
 
     /// The most care that a delivery in the next call needs, once that is known.
-    fn care_of_next(&self, retry: bool, size: usize) -> Option<Care> {
-        if retry {
+    fn care_of_next(&self, attempt: Attempt, size: usize) -> Option<Care> {
+        if attempt == Attempt::Retry {
             return self.care(self.schedule.peek_retry()?);
         }
         let mut next = self.schedule.ready().iter().take(size);

@@ -1,6 +1,7 @@
 //! The state machine. This file takes events in; the others each make one kind of decision.
 
 mod dispatch;
+mod failures;
 mod outcomes;
 mod resize;
 mod session;
@@ -24,7 +25,7 @@ use super::{
 };
 use crate::{amqp::Inbound, telemetry::QueueMeters, topology::Queue};
 
-/// How often to look at what another worker can change: the breaker, the budget, the isolation.
+/// How often to look at what another worker can change: the budget and the isolation.
 const POLL: Duration = Duration::from_millis(10);
 
 /// What is here outlives a channel, so the limit on calls and the order of keys hold across a
@@ -121,7 +122,7 @@ impl Worker {
             channels: 0,
             stop: None,
             prefetch: Prefetch::new(&rules, admission.byte_budget()),
-            schedule: Schedule::new(rules.is_serial()),
+            schedule: Schedule::new(rules.is_serial(None)),
             slots: Slots::new(rules.in_flight, usual),
             trials: Vec::new(),
             timeouts: Timeouts::default(),
@@ -179,9 +180,8 @@ impl Worker {
 
     /// Decides what to do, and returns when to do so again if nothing happens before.
     pub(crate) fn advance(&mut self, now: Instant) -> Option<Instant> {
-        if self.session.is_none() {
-            self.open();
-        } else {
+        if let Some(session) = &self.session {
+            self.schedule.set_serial(self.rules.is_serial(session.facts.single_active));
             self.watch(now);
             self.rescue(now);
             let hungry = self.may_call(now) && self.start_calls(now);
@@ -191,6 +191,8 @@ impl Worker {
                 self.resize(hungry, now)
             }
             self.session.iter_mut().for_each(|open| open.flush_if_due(&mut self.out, now));
+        } else {
+            self.open();
         }
         self.yield_isolation(now);
         self.out.wake_at.take()

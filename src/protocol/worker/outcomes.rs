@@ -1,4 +1,4 @@
-//! The one place where an outcome becomes a retry, a disposition or a settlement.
+//! The one place where an outcome becomes a disposition or a settlement.
 
 use std::time::Duration;
 
@@ -6,17 +6,13 @@ use tokio::time::Instant;
 
 use super::{POLL, Worker};
 use crate::{
-    listener::{self, AckMode, Fault},
+    listener::{self, Fault},
     protocol::{
-        Action, Call, Disposed, Disposition, Notice, Settlement, Unsettled, delivery_limit::Risk,
+        Action, Call, Disposed, Disposition, Settlement, Unsettled, delivery_limit::Risk,
         unsettled::Receipt,
     },
-    retry::{Decision, Situation, Verdict},
     util::after,
 };
-
-/// Waits for something that is down, before the worker counts as stalled. They take about a second.
-const WAITS_BEFORE_STALL: u32 = 4;
 
 impl Worker {
     pub(super) fn end_call(
@@ -29,11 +25,17 @@ impl Worker {
         if frees_slot {
             self.slots.release();
         }
-        self.slots.end(id, batch.len(), took);
+        let started = self.slots.end(id, batch.len(), took).unwrap_or(now);
         self.prefetch.record_call(took);
         self.meters.call_duration.record(took);
         self.end_trial(id, &mut batch[0]);
+        let worked = batch.iter().any(|one| one.outcome.is_ok());
         for unsettled in batch {
+            // Before each item, so that those which fail beside a success make no run of failures.
+            if worked {
+                self.admission.gate.troubled_breaker(|breaker| breaker.succeeded(started));
+            }
+            self.heed_throttle(&unsettled, now);
             self.conclude(unsettled, took, now);
         }
     }
@@ -55,8 +57,7 @@ impl Worker {
             Ok(reply) => reply,
             Err(fault) => return self.fail(unsettled, *fault, now),
         };
-        unsettled.outage = None;
-        self.admission.succeeded();
+        unsettled.failures = None;
         let Some(mut reply) = reply else {
             self.meters.acked.increment(1);
             return self.settle(&unsettled, Settlement::Ack);
@@ -112,99 +113,6 @@ impl Worker {
         self.fail(unsettled, Fault { action: listener::Action::Undeliverable, text }, now);
     }
 
-    pub(super) fn fail(&mut self, mut unsettled: Unsettled, fault: Fault, now: Instant) {
-        let Fault { mut action, text } = fault;
-        let unacked = unsettled.receipt.is_some();
-        if action.is_retryable() && unacked && unsettled.delivery.is_cancelled() {
-            // The stop may be why it failed.
-            return self.keep_until_closed(unsettled, now);
-        }
-        // A batch is one call, and its items are about to show which of them fail.
-        if matches!(action, listener::Action::Retry | listener::Action::RetryAfter(_)) {
-            let continuing = self.admission.circuit_open();
-            let excuses = unsettled.outage.as_ref().map_or(0, |outage| outage.excuses);
-            let verdict = self.admission.failed(excuses, now);
-            if verdict != Verdict::Counted {
-                let cause = format!("the circuit breaker is open: {text}");
-                self.out.report(Notice::Stalled { cause, continuing });
-            }
-            match verdict {
-                Verdict::Excused if unacked => {
-                    unsettled.outage.get_or_insert_default().excuses += 1;
-                    return self.schedule.retry_at(unsettled, now);
-                }
-                Verdict::GivenUp => action = listener::Action::SkipInProcess,
-                _ => {}
-            }
-        }
-        let limit = self.session.as_ref().map(|session| session.limit);
-        let situation = Situation {
-            queue: &self.queue,
-            requeues_left: limit.map_or(0, |limit| limit.requeues_left(&unsettled.delivery)),
-            keep_place: self.rules.key.is_some(),
-            fragment: unsettled.fragment,
-            acked: self.rules.ack_mode == AckMode::OnReceipt && !unacked,
-        };
-        let decision = self.rules.retry.decide(action, &mut unsettled.progress, &situation);
-        tracing::debug!(
-            queue = self.queue.name(),
-            message_id = unsettled.delivery.id(),
-            error = text,
-            ?decision,
-            "an attempt failed"
-        );
-        self.follow(decision, unsettled, text, now);
-    }
-
-    fn follow(
-        &mut self,
-        decision: Decision,
-        mut unsettled: Unsettled,
-        error: String,
-        now: Instant,
-    ) {
-        let outage = unsettled.outage.take();
-        match decision {
-            Decision::Retry(wait) => {
-                self.meters.retried.increment(1);
-                if self.rules.is_serial() && !wait.is_zero() {
-                    self.prefetch.record_call(wait);
-                }
-                let jitter = wait.mul_f32(self.rules.jitter * fastrand::f32());
-                self.schedule.retry_at(unsettled, after(now, wait.saturating_add(jitter)));
-            }
-            Decision::Hold => {
-                let outage = unsettled.outage.insert(outage.unwrap_or_default());
-                outage.waits = outage.waits.saturating_add(1);
-                if outage.waits >= WAITS_BEFORE_STALL {
-                    let continuing = self.stalls.keep(&mut outage.stall);
-                    self.out.report(Notice::Stalled { cause: error, continuing });
-                }
-                let due = now + outage.backoff.next_pause();
-                self.schedule.retry_at(unsettled, due);
-            }
-            Decision::Delay(wait) => self.dispose(unsettled, Disposition::Delay { wait, error }),
-            Decision::Park(place) => self.dispose(unsettled, Disposition::Park { place, error }),
-            Decision::Requeue(pause) => {
-                self.meters.requeued.increment(1);
-                self.dispose(unsettled, Disposition::Requeue { pause });
-            }
-            Decision::Reject => {
-                self.meters.rejected.increment(1);
-                self.drop_failed(unsettled, error, Settlement::Reject);
-            }
-            Decision::Discard => {
-                self.meters.discarded.increment(1);
-                self.drop_failed(unsettled, error, Settlement::Ack);
-            }
-        }
-    }
-
-    fn drop_failed(&mut self, unsettled: Unsettled, error: String, settlement: Settlement) {
-        self.settle(&unsettled, settlement);
-        self.out.report(Notice::Dropped { delivery: unsettled.delivery, error, settlement });
-    }
-
     pub(super) fn dispose(&mut self, unsettled: Unsettled, disposition: Disposition) {
         self.dispositions += 1;
         if let Some(session) = self.session.as_mut().filter(|_| unsettled.is_rescue()) {
@@ -229,12 +137,13 @@ impl Worker {
                 }
             }
             Disposed::Failed(fault) => self.fail(unsettled, fault, now),
+            Disposed::Hold(wait) => self.retry_after(unsettled, wait, now),
             // It keeps its key, so that nothing overtakes it before the close returns it.
             Disposed::Interrupted => self.stop.iter_mut().for_each(|stop| stop.leave_buffer()),
         }
     }
 
-    fn settle(&mut self, unsettled: &Unsettled, settlement: Settlement) {
+    pub(super) fn settle(&mut self, unsettled: &Unsettled, settlement: Settlement) {
         self.schedule.release(unsettled);
         self.finish(unsettled.receipt, settlement);
     }

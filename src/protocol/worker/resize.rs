@@ -9,9 +9,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Worker, session::Session};
-use crate::protocol::{
-    Census, Request, Settlement, Unsettled, delivery_limit::Risk, prefetch::is_excess,
-    returned::Returned,
+use crate::{
+    protocol::{
+        Census, Request, Settlement, Unsettled, delivery_limit::Risk, prefetch::is_excess,
+        returned::Returned,
+    },
+    util::after,
 };
 
 /// A buffer is hoarded once its head has waited this long, which is more than the default retries
@@ -22,6 +25,8 @@ const CENSUS_LIFE: Duration = Duration::from_secs(1);
 /// A listener that may be slow gathers this many returned messages one by one. Each takes a
 /// consumer, which hides a rival from the census until that message is done.
 const GATHERED_SINGLY: usize = 3;
+/// While the circuit is open, a worker takes this many untried messages at a time to probe with.
+const PROBES: u16 = 4;
 
 /// Why a buffer holds more than it should.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,13 +60,14 @@ impl Worker {
         } else if session.returned == Returned::Taken {
             let hoarding = self.hoarding(now);
             if !hoarding.is_some_and(|hoarding| self.give_back(hoarding, now)) {
-                self.follow_listener(hoarding.is_some());
+                self.follow_listener(hungry, hoarding.is_some());
             }
         }
     }
 
     fn target(&self) -> u16 {
-        if self.admission.circuit_open() { 1 } else { self.prefetch.target() }
+        let target = self.prefetch.target();
+        if self.admission.gate.circuit_open() { target.min(PROBES) } else { target }
     }
 
     fn replace_consumer(&mut self, prefetch: u16, withhold: bool) {
@@ -74,16 +80,24 @@ impl Worker {
     }
 
     /// Changes the prefetch without returning anything.
-    fn follow_listener(&mut self, hoarding: bool) {
+    fn follow_listener(&mut self, hungry: bool, hoarding: bool) {
         let Some(session) = &self.session else { return };
         let Some(current) = session.subscription.consumer().map(|consumer| consumer.prefetch)
         else {
             return;
         };
+        let (ordered, probing) = (self.rules.is_ordered(), self.admission.gate.circuit_open());
         let wanted = match session.risk {
             _ if session.facts.single_active != Some(false) => None,
             Some(Risk::Inherited) if self.rules.ack_mode != crate::AckMode::OnReceipt => Some(1),
-            Some(Risk::Low) if self.admission.circuit_open() => None,
+            Some(Risk::Low) if probing && self.rules.key.is_none() => {
+                // The messages that have failed fill its prefetch, but not that of a new consumer.
+                let room = session.room().saturating_sub(1).min(PROBES);
+                if !ordered && hungry && room > 0 && session.is_at_limit() {
+                    self.replace_consumer(room, true);
+                }
+                return;
+            }
             Some(Risk::Low) => self.prefetch.wider(current).or_else(|| {
                 let target = (hoarding || session.spilling).then(|| self.prefetch.target());
                 target.filter(|&target| is_excess(current.into(), target))
@@ -91,7 +105,6 @@ impl Worker {
             _ => None,
         };
         let Some(wanted) = wanted.filter(|&wanted| wanted != current) else { return };
-        let ordered = self.rules.is_ordered();
         if !(ordered || session.fragile || session.limit.can_be_inherited()) {
             return self.replace_consumer(wanted, false);
         }
@@ -122,13 +135,17 @@ impl Worker {
         if !self.out.is_due(arrived + limit, now) {
             return None;
         }
+        let prefetch = (session.subscription.consumer())
+            .filter(|current| current.number == delivery.envelope().consumer)
+            .map(|current| current.prefetch);
+        if prefetch.is_some_and(|it| it <= PROBES) && self.admission.gate.circuit_open() {
+            return None;
+        }
         // Whoever sets a prefetch wants a buffer, as long as the calls are no slower than usual.
         let patience = if self.prefetch.is_constant() { self.slots.patience() } else { limit };
-        let stuck = self.out.is_due(session.last_taken.max(arrived) + patience, now);
-        let needed = session.subscription.consumer().is_some_and(|current| {
-            current.number == delivery.envelope().consumer
-                && !is_excess(current.prefetch.into(), self.target())
-        });
+        let patience = patience.saturating_add(self.admission.pace().unwrap_or_default());
+        let stuck = self.out.is_due(after(session.last_taken.max(arrived), patience), now);
+        let needed = prefetch.is_some_and(|prefetch| !is_excess(prefetch.into(), self.target()));
         if stuck { Some(Hoarding::Stuck) } else { (!needed).then_some(Hoarding::Slow) }
     }
 

@@ -13,6 +13,8 @@ use crate::protocol::{Disposition, Forget, Request, delivery_limit::Risk, return
 
 /// How long the buffer of a worker that keeps no order waits for its calls.
 const BUFFER_KEPT: Duration = Duration::from_secs(1);
+/// A worker that is to finish its buffer does not, if its rate limit gives it a call more rarely.
+const SLOWEST_DRAIN: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Stop {
@@ -83,7 +85,12 @@ impl Worker {
     pub(super) fn wind_down(&mut self, now: Instant) {
         let (Some(stop), Some(session)) = (&mut self.stop, &mut self.session) else { return };
         session.subscription.drop_census();
-        let stuck = self.stalls.any() || self.admission.circuit_open();
+        let admission = &self.admission;
+        let draining = stop.finishes_buffer() && admission.pace() <= Some(SLOWEST_DRAIN);
+        let stuck = self.stalls.any()
+            || admission.gate.circuit_open()
+            || admission.gate.is_throttled(now)
+            || (admission.awaits_permit() && !draining);
         if session.returned == Returned::Uncounted && !session.may_gather() {
             session.returned = Returned::Left;
         }
@@ -173,7 +180,11 @@ impl Worker {
         stop.held_at_end.get_or_insert(held);
         stop.leave_buffer();
         session.flush(&mut self.out, now);
-        if session.limit.can_be_inherited() && !session.nothing_in_transit(&mut self.out, now) {
+        // What arrives may be so near the limit that it must be rescued.
+        let endangered = stop.consumed && session.risk > Some(Risk::Low);
+        if (endangered || session.limit.can_be_inherited())
+            && !session.nothing_in_transit(&mut self.out, now)
+        {
             return;
         }
         // With 32 commands pending at a quorum queue, the broker keeps further acks in the channel,

@@ -3,7 +3,7 @@
 use std::{error::Error, fmt};
 
 use rabbit_listener::{
-    ContainerBuilder, Delivery, Failure, FromDelivery, NeedsListener, Queue, State,
+    CircuitBreaker, ContainerBuilder, Delivery, Failure, FromDelivery, NeedsListener, Queue, State,
 };
 
 use super::script::*;
@@ -24,6 +24,7 @@ async fn five_are_parked(
         fill(&rabbit, &broker, Queue::classic("q"), ["bad"; 5].into_iter().chain(["good"])).await;
         let seen = Seen::new();
         let builder = builder(&broker).queue("q").prefetch(2).in_flight(in_flight);
+        let builder = builder.circuit_breaker(CircuitBreaker::off());
         let container =
             finish(builder.retry(one_retry()).state(seen.clone())).start().await.unwrap();
         assert_eq!(seen.at_least(1).await, ["good"]);

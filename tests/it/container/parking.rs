@@ -100,8 +100,9 @@ async fn the_original_is_kept_while_a_permission_is_missing() {
         Permissions { configure: "^q$", ..Permissions::ALL },
     ] {
         let rabbit = Rabbit::shared().await;
-        let user = rabbit.add_user("app", "pw", lacking).await;
+        let user = rabbit.add_user("app", "pw", Permissions::ALL).await;
         let running = parking_by(&user.url, Exhausted::Park).await;
+        rabbit.set_permissions("app", lacking).await;
         let repair = rabbit.set_permissions("app", Permissions::ALL);
         is_kept_until(&rabbit, running, "refused", repair).await;
     }

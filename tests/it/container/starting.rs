@@ -130,12 +130,14 @@ async fn settings_that_cannot_work_fail_the_start_and_are_named() {
 }
 
 #[tokio::test]
-async fn a_ready_made_quorum_queue_needs_only_the_read_permission() {
+async fn a_ready_made_quorum_queue_needs_only_the_read_permission_if_nothing_is_parked() {
     let (rabbit, script) = (Rabbit::shared().await, Script::new());
     rabbit.declare_quorum("q").await;
     let only_read = Permissions { configure: "^$", write: "^$", read: "^q$" };
     let broker = connect(rabbit.add_user("app", "pw", only_read).await.url).await;
-    let container = script.start(&broker, "q").await;
+    let rejecting =
+        rabbit_listener::RetryPolicy::default().then(rabbit_listener::Exhausted::Reject);
+    let container = script.on(&broker, "q").retry(rejecting).start().await.unwrap();
     script.expect_flow(&rabbit, "q").await;
     assert_eq!(left_by(&rabbit, &container).await, 0);
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    atomic::{AtomicBool, Ordering::SeqCst},
 };
 
 use harness::{Rabbit, eventually, eventually_within, throughout};
@@ -16,7 +16,7 @@ use crate::support::{Seen, builder, connect, ms, setup, until_state};
 
 struct Dependency {
     down: AtomicBool,
-    failed: AtomicUsize,
+    failed: Seen<String>,
     handled: Seen<String>,
 }
 
@@ -26,14 +26,14 @@ async fn guarded(
     outage_at: &'static str,
 ) -> (ListenerContainer, Arc<Dependency>) {
     let dependency =
-        Arc::new(Dependency { down: false.into(), failed: 0.into(), handled: Seen::new() });
+        Arc::new(Dependency { down: false.into(), failed: Seen::new(), handled: Seen::new() });
     let handler = move |State(dependency): State<Arc<Dependency>>, delivery: Delivery| async move {
         let body = text(&delivery);
-        if body == outage_at && dependency.failed.load(SeqCst) == 0 {
+        if body == outage_at && dependency.failed.len() == 0 {
             dependency.down.store(true, SeqCst);
         }
         if dependency.down.load(SeqCst) || body == "poison" {
-            dependency.failed.fetch_add(1, SeqCst);
+            dependency.failed.push(body);
             return Err(Failure::retry("the database is down"));
         }
         dependency.handled.push(body);
@@ -46,17 +46,19 @@ async fn guarded(
     (container.state(dependency.clone()).handler(handler).start().await.unwrap(), dependency)
 }
 
-async fn outage(rabbit: &Rabbit, container: ContainerBuilder, backlog: usize, most_held: u64) {
+async fn outage(rabbit: &Rabbit, container: ContainerBuilder, backlog: usize, most_uncalled: u64) {
     rabbit.publish_many("orders", numbers(0..backlog)).await;
     let (container, dependency) = guarded(container, "100").await;
 
     let health = until_state(&container, QueueState::Stalled).await;
     assert!(health.last_error.unwrap().error.contains("the circuit breaker is open"));
-    let (since, failed) = (std::time::Instant::now(), dependency.failed.load(SeqCst));
-    eventually("it has probed", || async { dependency.failed.load(SeqCst) >= failed + 30 }).await;
+    let (since, failed) = (std::time::Instant::now(), dependency.failed.len());
+    eventually("it has probed", || async { dependency.failed.len() >= failed + 30 }).await;
     assert!(since.elapsed() >= ms(500), "the probes are not paced");
-    // What was being called or retried when the circuit opened stays, to probe with.
-    eventually("the buffers are back", || async { rabbit.unacked().await <= most_held }).await;
+    eventually("the messages that have not been called are back", || async {
+        rabbit.unacked().await <= distinct(dependency.failed.all()).len() as u64 + most_uncalled
+    })
+    .await;
 
     dependency.down.store(false, SeqCst);
     eventually_within(ms(90_000), "the backlog is gone", || async {
@@ -74,14 +76,14 @@ async fn an_outage_over_a_backlog_of_10_000_parks_at_most_a_handful() {
     let (rabbit, broker) = setup().await;
     rabbit.declare_quorum("orders").await;
     // A sole consumer keeps its buffer, for the sake of order.
-    outage(&rabbit, builder(&broker), 10_000, 251).await;
+    outage(&rabbit, builder(&broker), 10_000, 250).await;
 }
 
 #[tokio::test]
 async fn concurrent_workers_share_one_breaker() {
     let (rabbit, broker) = setup().await;
     rabbit.declare_quorum("orders").await;
-    outage(&rabbit, builder(&broker).consumers(2).in_flight(8), 1500, 50).await;
+    outage(&rabbit, builder(&broker).consumers(2).in_flight(8), 1500, 10).await;
 }
 
 #[tokio::test]

@@ -49,18 +49,18 @@ async fn delayed_retries_follow_those_in_process_and_keep_the_count_and_the_orig
 }
 
 #[tokio::test]
-async fn an_asked_delay_rounds_up_to_a_step_and_a_short_one_overtakes_a_long_one() {
+async fn an_asked_delay_takes_a_step_only_if_that_is_near_and_a_short_one_overtakes_a_long_one() {
     let (rabbit, broker) = setup().await;
     let done = Seen::new();
     let policy = RetryPolicy::default().delayed([ms(100), ms(TEN_MINUTES), ms(2 * TEN_MINUTES)]);
     let container = builder(&broker).queue(Queue::quorum("orders")).retry(policy);
     let _container = container.state(done.clone()).handler(wait_once).start().await.unwrap();
 
-    rabbit.publish_many("orders", ["101", "99999999", "7"]).await;
+    rabbit.publish_many("orders", ["590000", "99999999", "90"]).await;
 
-    assert_eq!(done.at_least(1).await, ["7"]);
-    assert_eq!(rabbit.drain_text("orders.delay.600s").await, ["101"]);
-    assert_eq!(rabbit.drain_text("orders.delay.1200s").await, ["99999999"]);
+    assert_eq!(done.at_least(1).await, ["90"]);
+    assert_eq!(rabbit.drain_text("orders.delay.600s").await, ["590000"]);
+    assert_eq!(rabbit.drain_text("orders.delay.114688s").await, ["99999999"]);
 }
 
 #[tokio::test]
@@ -169,8 +169,11 @@ async fn the_count_travels_between_processes_with_messages_that_look_alike() {
     let settings = "retry = { in_process = [], delayed = ['1h', '2h'] }";
     rabbit.publish_many("orders", ["fail"; 4]).await;
 
-    // Each attempt has two new processes, and the test ends each wait by moving the messages
-    // itself.
+    // Each attempt has two new processes, and the test ends each wait by moving the messages to a
+    // delay queue that does not keep them.
+    let expire_at_once = json!({
+        "x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "orders",
+    });
     for (attempt, next) in [(1, "orders.delay.3600s"), (2, "orders.delay.7200s"), (3, "orders.dlq")]
     {
         let mut replicas = [worker(&rabbit, settings), worker(&rabbit, settings)];
@@ -184,6 +187,8 @@ async fn the_count_travels_between_processes_with_messages_that_look_alike() {
         assert_eq!(calls, vec![format!("fail {attempt}"); 4]);
         eventually("they are gone", || async { rabbit.consumers("orders").await == 0 }).await;
         let waiting = rabbit.drain(next).await.into_iter();
-        rabbit.publish_many_with("", "orders", waiting.map(|got| (got.data, got.properties))).await;
+        rabbit.declare(&format!("{next}.end"), expire_at_once.clone()).await;
+        let waiting = waiting.map(|got| (got.data, got.properties));
+        rabbit.publish_many_with("", &format!("{next}.end"), waiting).await;
     }
 }

@@ -27,6 +27,11 @@ async fn the_queues_have_their_names_and_arguments() {
             "x-overflow": "reject-publish",
         })
     };
+    let parking = json!({
+        "x-queue-type": "quorum",
+        "x-delivery-limit": 2_147_483_647,
+        "x-overflow": "reject-publish",
+    });
     let queues = rabbit.list_queues().await;
     assert!(queues.iter().all(|queue| queue.durable));
     assert_eq!(
@@ -34,7 +39,7 @@ async fn the_queues_have_their_names_and_arguments() {
         [
             ("orders.delay.1500ms", delay(1500)),
             ("orders.delay.60s", delay(60_000)),
-            ("orders.dlq", json!({ "x-queue-type": "quorum", "x-delivery-limit": 2_147_483_647 })),
+            ("orders.dlq", parking),
         ]
     );
 }

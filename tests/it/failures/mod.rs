@@ -9,15 +9,18 @@ mod formats;
 mod inherited_counts;
 mod limits;
 mod listing;
+mod outages;
 mod replay;
+mod resting;
 mod slow;
+mod throttling;
 
 use std::ops::Range;
 
 use futures::TryStreamExt;
 use harness::{Child, Rabbit, eventually, json, lapin::BasicProperties, table};
 use rabbit_listener::{
-    Broker, Delivery, Failure, ListenerContainer, RetryPolicy, State,
+    Broker, CircuitBreaker, Delivery, Failure, ListenerContainer, RetryPolicy, State,
     parked::{Parked, ParkedMessage},
 };
 
@@ -40,10 +43,11 @@ async fn fail(State(seen): State<Seen<Delivery>>, delivery: Delivery) -> Result<
     Err(Failure::retry("out of stock"))
 }
 
-/// A container on `orders` whose every call fails.
+/// A container on `orders` whose every call fails, and which does not take that for an outage.
 async fn failing(broker: &Broker, policy: RetryPolicy) -> (ListenerContainer, Seen<Delivery>) {
     let seen = Seen::new();
-    let container = builder(broker).queue("orders").retry(policy).state(seen.clone()).handler(fail);
+    let container = builder(broker).queue("orders").retry(policy).state(seen.clone());
+    let container = container.circuit_breaker(CircuitBreaker::off()).handler(fail);
     (container.start().await.unwrap(), seen)
 }
 
@@ -69,7 +73,7 @@ async fn park(rabbit: &Rabbit, count: usize) {
     fill(rabbit, count).await;
 }
 
-/// Declares `orders.dlq` as a container does. Only such a quorum queue is read in wide pages on
+/// Declares `orders.dlq` as release 0.1.0 does. Only such a quorum queue is read in wide pages on
 /// every broker.
 async fn declare_our_parking_queue(rabbit: &Rabbit) {
     let arguments = json!({ "x-queue-type": "quorum", "x-delivery-limit": 2_147_483_647 });

@@ -1,7 +1,7 @@
 use config::{Config, ConfigError, Environment, File, FileFormat};
 use harness::json;
 use rabbit_listener::{
-    AckMode, BrokerSettings, CircuitBreaker, ContainerSettings, Destination, Exhausted,
+    AckMode, BrokerSettings, CircuitBreaker, ContainerSettings, Destination, Exhausted, RateLimit,
     RetryPolicy, testing,
 };
 use serde::Deserialize;
@@ -35,6 +35,7 @@ const TOML: &str = r#"
     max_decompressed_size = "1 MiB"
     retry = { in_process = ["250ms"], delayed = ["5s", "1m"], then = "park:failed" }
     circuit_breaker.failures = 9
+    rate_limit = "600/min"
 "#;
 
 #[track_caller]
@@ -55,7 +56,8 @@ fn assert_as_in_the_toml(App { broker, orders }: App) {
         .in_process([ms(250)])
         .delayed([ms(5000), ms(60_000)])
         .then(Exhausted::ParkIn(Destination::queue("failed")));
-    expected.circuit_breaker = Some(CircuitBreaker::new(9, ms(5000)));
+    expected.circuit_breaker = Some(CircuitBreaker::new(9, ms(2000)));
+    expected.rate_limit = Some(RateLimit::new(600, ms(60_000)));
     assert_eq!(orders, expected);
 }
 
@@ -104,6 +106,7 @@ fn settings_load_from_environment_variables_that_are_all_text() {
         ("orders.retry.delayed", "5s,1m"),
         ("orders.retry.then", "park:failed"),
         ("orders.circuit_breaker.failures", "9"),
+        ("orders.rate_limit", "600 / minute"),
     ];
     assert_as_in_the_toml(layered("", &variables).unwrap());
 }
@@ -114,6 +117,16 @@ fn a_variable_overrides_the_file_and_an_empty_one_unsets() {
     let orders = layered(TOML, &variables).unwrap().orders;
     assert_eq!((orders.consumers, orders.prefetch, orders.in_flight), (4..=4, None, 16));
     assert!(orders.queues.is_empty());
+}
+
+#[test]
+fn the_circuit_breaker_can_be_turned_off() {
+    for app in [
+        layered("orders.circuit_breaker = false", &[]),
+        layered("", &[("orders.circuit_breaker", "off")]),
+    ] {
+        assert_eq!(app.unwrap().orders.circuit_breaker, Some(CircuitBreaker::off()));
+    }
 }
 
 #[test]

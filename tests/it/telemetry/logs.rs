@@ -2,13 +2,14 @@ use std::io::Write;
 
 use harness::{Proxy, eventually};
 use rabbit_listener::{
-    Broker, BrokerSettings, Delivery, Destination, Failure, Json, Message, Queue, QueueState, State,
+    Broker, BrokerSettings, Delivery, Destination, Failure, Json, Message, Queue, QueueState,
+    RetryPolicy, State,
 };
 use tracing::Level;
 use tracing_subscriber::fmt::format::FmtSpan;
 
 use super::{parked, process::own_process, send};
-use crate::support::{Seen, builder, connect, record, until_state};
+use crate::support::{Seen, builder, connect, ms, record, until_state};
 
 impl Write for Seen<String> {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
@@ -81,14 +82,21 @@ async fn a_run_of_failures_is_logged_in_a_few_lines_of_inert_text() {
     let container = builder(&broker).queue(Queue::classic("q"));
     let container =
         container.handler(|text: String| async { Err::<(), _>(Failure::permanent(text)) });
-    let _container = container.start().await.unwrap();
+    let container = container.start().await.unwrap();
 
     let (all_parked, text) = (parked(&broker, 50), "one\ntwo\x1b[2J");
     for _ in 0..50 {
         send(&broker, Message::text(text).with_id(text).with_correlation_id(text)).await;
     }
     all_parked.await;
-    assert!((1..=10).contains(&count(&lines, "was parked")));
+    container.stop().await;
+    eventually("the other lines are counted", || async {
+        let held_back =
+            |line: &String| line.split_once("suppressed=")?.1.trim().parse::<usize>().ok();
+        count(&lines, "was parked") + lines.all().iter().filter_map(held_back).sum::<usize>() == 50
+    })
+    .await;
+    assert!(count(&lines, "was parked") < 50);
     for line in lines.all() {
         assert!(!line.trim_end().contains(char::is_control), "{line:?}");
     }
@@ -122,6 +130,52 @@ async fn spans_name_and_tag_each_send_and_call() {
         ] {
             assert!(line.contains(field), "no {field} in {line}");
         }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_message_is_followed_through_its_delay_to_its_parking_queue() {
+    let Some(url) = own_process().await else { return };
+    let (lines, broker) = (capture(Level::INFO, FmtSpan::NONE), connect(url).await);
+    let policy = RetryPolicy::no_retries().in_process([ms(1)]).delayed([ms(20)]);
+    let container = builder(&broker).queue(Queue::classic("q")).retry(policy);
+    let container = container.handler(|| async { Err::<(), _>(Failure::retry("out of tea")) });
+    let (_container, done) = (container.start().await.unwrap(), parked(&broker, 1));
+    send(&broker, Message::text("").with_id("order-1").with_message_type("placed")).await;
+    done.await;
+
+    let message = r#"queue="q" message_id="order-1" message_type="placed" routing_key="q""#;
+    let [delayed, parked] = &lines.all()[..] else { panic!("{:?}", lines.all()) };
+    let end = format!(r#"delayed for a retry {message} attempts=2 wait=20ms error="out of tea""#);
+    assert!(delayed.trim_end().ends_with(&end), "{delayed}");
+    let end = format!(r#"parked {message} attempts=3 parking_queue="q.dlq" error="out of tea""#);
+    assert!(parked.trim_end().ends_with(&end), "{parked}");
+}
+
+#[tokio::test]
+async fn a_throttle_and_the_start_and_the_end_of_an_outage_each_get_a_line() {
+    let Some(url) = own_process().await else { return };
+    let (lines, broker) = (capture(Level::INFO, FmtSpan::NONE), connect(url).await);
+    let answer = |State(lines): State<Seen<String>>| async move {
+        match lines.len() {
+            0 => Err(Failure::throttled(ms(100), "429")),
+            1 => Err(Failure::retry("no database")),
+            _ => Ok(()),
+        }
+    };
+    let container = builder(&broker).queue(Queue::classic("q")).in_flight(8).state(lines.clone());
+    let _container = container.handler(answer).start().await.unwrap();
+    for _ in 0..8 {
+        send(&broker, Message::text("")).await;
+    }
+
+    let expected = [
+        r#"throttled, and the queue's calls wait queue="q" wait=100ms error="429""#,
+        r#"error="the circuit breaker is open: no database""#,
+        r#"consuming again queue="q""#,
+    ];
+    for (line, end) in lines.at_least(3).await.iter().zip(expected) {
+        assert!(line.trim_end().ends_with(end), "{line}");
     }
 }
 
