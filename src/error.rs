@@ -2,6 +2,8 @@
 
 use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
 
+use crate::causes;
+
 pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
 
 /// What went wrong, in a form that a program can act on.
@@ -46,25 +48,29 @@ pub enum ErrorKind {
 }
 
 /// An error from this crate. Its text names what failed and why, and never holds a password.
+///
+/// The text includes the causes, so it has no [`source`](StdError::source), and a report of the
+/// whole chain prints each cause once. [`find`](Self::find) gives a cause by its type.
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
     text: Arc<str>,
-    source: Option<Arc<dyn StdError + Send + Sync>>,
+    cause: Option<Arc<dyn StdError + Send + Sync>>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self { kind, text: text.to_string().into(), source: None }
+        Self { kind, text: text.to_string().into(), cause: None }
     }
 
     pub(crate) fn caused(
         kind: ErrorKind,
         what: impl fmt::Display,
-        source: impl Into<BoxError>,
+        cause: impl Into<BoxError>,
     ) -> Self {
-        let source = source.into();
-        Self { kind, text: format!("{what}: {source}").into(), source: Some(source.into()) }
+        let cause = cause.into();
+        let text = format!("{what}: {}", causes::describe(&*cause));
+        Self { kind, text: text.into(), cause: Some(cause.into()) }
     }
 
     pub(crate) fn unanswered(limit: Duration) -> Self {
@@ -84,6 +90,12 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    /// The first of its causes that is an `E`, such as an [`std::io::Error`], or the error of your
+    /// own [`CredentialsProvider`](crate::CredentialsProvider).
+    pub fn find<E: StdError + 'static>(&self) -> Option<&E> {
+        causes::find(self.cause.as_deref()?)
+    }
 }
 
 impl fmt::Display for Error {
@@ -101,7 +113,8 @@ impl fmt::Debug for Error {
 
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        self.source.as_deref().map(|source| source as _)
+        causes::announce(self);
+        None
     }
 }
 

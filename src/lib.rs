@@ -21,12 +21,14 @@
 //! | connect and declare | [`Broker`], [`BrokerSettings`], [`Queue`], [`Exchange`], [`Binding`] |
 //! | consume | [`ListenerContainer`], [`ContainerSettings`], [`ContainerGroup`] |
 //! | write a listener | [`Handler`], [`MessageListener`], [`Router`], [`BatchHandler`], [`Middleware`] |
-//! | deal with failures | [`Failure`], [`RetryPolicy`], [`CircuitBreaker`], [`parked`], [`idempotency`] |
+//! | deal with failures | [`Failure`], [`classify`], [`RetryPolicy`], [`CircuitBreaker`], [`parked`], [`idempotency`] |
 //! | send | [`Publisher`], [`Message`], [`Destination`] |
 //! | watch and test | [`Health`], [`Event`], [`testing`] |
 //!
-//! The features `redis`, `postgres` and `sqlite` add idempotency stores, `opentelemetry` adds trace
-//! context to messages, `tower` makes a `Service` a listener, and `cli` builds the command line.
+//! The features `redis`, `postgres` and `sqlite` add idempotency stores, and make a message wait
+//! when that database fails. `opentelemetry` adds trace context to messages, `tower` makes a
+//! `Service` a listener, and `cli` builds the command line.
+//!
 //! `aws-lc-rs` (the default) or `ring` provides the cryptography for `amqps://`. The manual is in
 //! the crate's `docs` folder.
 
@@ -34,6 +36,7 @@
 #![forbid(unsafe_code)]
 
 // Each module imports only from those above it.
+mod causes;
 mod error;
 mod util;
 
@@ -52,6 +55,9 @@ mod connection;
 mod publisher;
 
 mod broker;
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sql;
 
 mod listener;
 
@@ -89,8 +95,8 @@ pub use self::{
     error::{Error, ErrorKind},
     listener::{
         AckHandle, AckMode, BatchHandler, BatchListener, BatchOutcome, Blocking, Delivery, Failure,
-        FromDelivery, Handler, IntoReply, Json, MessageListener, Middleware, Next, Router, State,
-        blocking,
+        FailureError, FailureKind, FromDelivery, Handler, IntoReply, Json, MarkFailure,
+        MessageListener, Middleware, Next, Router, State, blocking, classify,
     },
     message::{DeliveryMode, Destination, HeaderValue, Headers, Message, OpaqueValue, Priority},
     publisher::{Publisher, SendError},

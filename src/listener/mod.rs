@@ -33,7 +33,7 @@ pub use self::{
     blocking::{Blocking, blocking},
     delivery::Delivery,
     extract::{FromDelivery, Json, State},
-    failure::Failure,
+    failure::{Failure, FailureError, FailureKind, MarkFailure, classify},
     handler::Handler,
     middleware::{Middleware, Next},
     reply::IntoReply,

@@ -1,5 +1,13 @@
 //! How a listener says that a delivery failed, and what should happen to it.
 
+mod kind;
+mod marks;
+mod origin;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(test)]
+mod tests;
+
 use std::{
     error::Error as StdError,
     fmt,
@@ -10,8 +18,14 @@ use std::{
 
 use futures::FutureExt;
 
+pub(crate) use self::kind::Action;
+use self::origin::Origin;
+pub use self::{
+    kind::FailureKind,
+    marks::{FailureError, MarkFailure, classify},
+};
 use crate::{
-    Error, ErrorKind,
+    Error, causes,
     error::BoxError,
     util::{cut, panic_text},
 };
@@ -19,55 +33,31 @@ use crate::{
 /// Error text is cut to this many bytes before it is logged or stored.
 const MAX_TEXT: usize = 4096;
 
-/// What a failure asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Action {
-    Retry,
-    RetryAfter(Duration),
-    Permanent,
-    Reject,
-    Requeue,
-    Unavailable,
-    Throttled(Duration),
-    /// It may not be to blame: its batch failed as a whole, or it was kept from all other calls.
-    /// It is called again, singly, and that uses up no retry.
-    Repeat,
-    /// No call can finish it: it kills the process, or the broker is about to delete it.
-    Undeliverable,
-    /// The circuit breaker has given up on it.
-    SkipInProcess,
-}
-
-impl Action {
-    pub(crate) fn is_retryable(self) -> bool {
-        matches!(self, Self::Retry | Self::RetryAfter(_) | Self::Repeat | Self::SkipInProcess)
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Permanent | Self::Undeliverable => "permanent",
-            Self::Reject => "reject",
-            Self::Requeue => "requeue",
-            Self::Unavailable => "unavailable",
-            Self::Throttled(_) => "throttled",
-            _ => "retryable",
-        }
-    }
-}
-
 /// Why a listener could not handle a delivery.
 ///
-/// `?` turns any error into a failure that is retried, except that an error from
-/// [`to_json`](crate::Message::to_json) or [`to_text`](crate::Message::to_text) is permanent. For
-/// that to work with every error type, `Failure` does not itself implement [`std::error::Error`].
+/// `?` turns any error into a failure. It looks through `anyhow`, `thiserror` and boxes for the
+/// kind:
+///
+/// | among the error's causes is | the failure is |
+/// |---|---|
+/// | another failure, or a [marked](MarkFailure) error | of that one's kind |
+/// | an error from [`to_json`](crate::Message::to_json) or [`to_text`](crate::Message::to_text) | [permanent](Self::permanent) |
+/// | a lost connection, a deadlock or another passing error of PostgreSQL, SQLite or Redis, with that feature | [unavailable](Self::unavailable) |
+/// | none of these | [retried](Self::retry) |
+///
+/// [`classify`] adds rules for your own error type. For `?` to work with every error type,
+/// `Failure` does not itself implement [`std::error::Error`]. It converts to `anyhow::Error`, and
+/// [`into_error`](Self::into_error) serves for other types.
 #[derive(Clone)]
 pub struct Failure {
     action: Action,
-    error: Arc<dyn StdError + Send + Sync>,
+    /// The action was asked for, and not read from the error.
+    chosen: bool,
+    origin: Arc<Origin>,
 }
 
 impl Failure {
-    /// Retries by the [policy](crate::RetryPolicy), as `?` does.
+    /// Retries by the [policy](crate::RetryPolicy), as `?` does for most errors.
     pub fn retry(error: impl Into<BoxError>) -> Self {
         Self::new(Action::Retry, error)
     }
@@ -112,12 +102,31 @@ impl Failure {
     }
 
     fn new(action: Action, error: impl Into<BoxError>) -> Self {
-        Self { action, error: error.into().into() }
+        Self { action, chosen: true, origin: Arc::new(Origin::boxed(error.into())) }
     }
 
-    /// The error inside, for middleware to downcast.
+    /// What it asks for.
+    pub fn kind(&self) -> FailureKind {
+        self.action.kind()
+    }
+
+    /// The outermost error inside. To look for a type among its causes too, use
+    /// [`find`](Self::find).
     pub fn error(&self) -> &(dyn StdError + Send + Sync + 'static) {
-        &*self.error
+        self.origin.error()
+    }
+
+    /// The error, or the first of its causes, that is an `E`. It looks through `anyhow` and its
+    /// contexts. An `#[error(transparent)]` variant hides the type of its field, so look for the
+    /// enum that has the variant.
+    pub fn find<E: StdError + Send + Sync + 'static>(&self) -> Option<&E> {
+        self.origin.find()
+    }
+
+    /// Makes a [`std::error::Error`] of it, for a function that returns a boxed error or your own
+    /// type. It keeps its kind.
+    pub fn into_error(self) -> FailureError {
+        FailureError(self)
     }
 
     /// Whether it counts towards the policy's retries, as those from `?`, [`retry`](Self::retry)
@@ -129,12 +138,22 @@ impl Failure {
     /// The failure of a whole batch, as that of each of its items.
     pub(crate) fn for_each_of(self, items: usize) -> Vec<Result<(), Self>> {
         let action =
-            if items == 1 || matches!(self.action, Action::Unavailable | Action::Throttled(_)) {
-                self.action
-            } else {
-                Action::Repeat
-            };
+            if items == 1 || self.action.is_blameless() { self.action } else { Action::Repeat };
         vec![Err(Self { action, ..self }); items]
+    }
+
+    fn marked(self, kind: FailureKind) -> Self {
+        let action = Action::from(kind);
+        // The error of a whole batch does not say which item is to blame.
+        let stays = self.action == Action::Repeat && !action.is_blameless();
+        Self { action: if stays { self.action } else { action }, chosen: true, ..self }
+    }
+
+    /// Keeps a database's passing error from using up a retry, even one that was asked for.
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn excusing_outage(self) -> Self {
+        let excused = self.chosen && self.is_retryable() && self.origin.is_passing();
+        if excused { self.marked(FailureKind::Unavailable) } else { self }
     }
 
     /// Runs user code, and makes a failure of its panic.
@@ -154,27 +173,21 @@ impl Failure {
     }
 }
 
-impl<E: Into<BoxError>> From<E> for Failure {
+impl<E: Into<BoxError> + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
-        let error = error.into();
-        let undecodable =
-            error.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Decode);
-        Self::new(if undecodable { Action::Permanent } else { Action::Retry }, error)
+        let origin = Origin::of(error);
+        let (action, chosen) = match origin.carried() {
+            Some(earlier) => (earlier.action, earlier.chosen),
+            None => (origin.meaning(), false),
+        };
+        Self { action, chosen, origin: Arc::new(origin) }
     }
 }
 
 /// Shows the error and its causes.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut text = self.error.to_string();
-        for cause in std::iter::successors(self.error.source(), |&cause| cause.source()).take(16) {
-            // Many errors already quote their cause.
-            let cause = cause.to_string();
-            if !text.contains(&cause) {
-                text.extend([": ", &cause]);
-            }
-        }
-        f.write_str(&text)
+        f.write_str(&causes::describe(self.error()))
     }
 }
 

@@ -4,6 +4,7 @@ mod ack_modes;
 mod batches;
 mod compile_errors;
 mod concurrency;
+mod errors;
 mod examples;
 mod extractors;
 mod groups;
