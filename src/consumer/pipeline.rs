@@ -1,6 +1,10 @@
 //! Calls the middleware and the listener, whatever they do.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures::future::{Either, poll_immediate, select};
 use tokio::task::coop::unconstrained;
@@ -9,12 +13,15 @@ use tracing::Instrument;
 use crate::{
     listener::{
         AckMode, AwaitAck, BatchListener, Delivery, Failure, Fault, MessageListener, Middleware,
-        batch::Batcher, wrap,
+        Threads, batch::Batcher, wrap,
     },
     protocol::Unsettled,
     telemetry,
-    util::sleep_if_some,
+    util::{lock, sleep_if_some},
 };
+
+/// How long middleware has to take note of a `blocking` function that returned too late.
+const UNWINDING: Duration = Duration::from_secs(1);
 
 pub(crate) enum Endpoint {
     Single(Arc<dyn MessageListener>),
@@ -28,6 +35,7 @@ pub(crate) struct Pipeline {
     has_middleware: bool,
     call_timeout: Option<Duration>,
     stop_timeout: Duration,
+    orphans: Orphans,
 }
 
 impl Pipeline {
@@ -53,6 +61,7 @@ impl Pipeline {
             batcher,
             call_timeout,
             stop_timeout,
+            orphans: Orphans::default(),
         }
     }
 
@@ -80,12 +89,17 @@ impl Pipeline {
                 .inspect(|fault| telemetry::record_error(&span, fault.action.name()));
         };
         let Some(batcher) = &self.batcher else {
-            let call = async { (*self.chain).on_message(first).await };
+            let call = async {
+                self.orphans.check(&batch[0])?;
+                (*self.chain).on_message(first).await
+            };
+            let aborted = Aborted(&self.orphans, &batch[0]);
             let result = self
                 .limited(std::slice::from_ref(first), call)
                 .instrument(span.clone())
                 .await
                 .flatten();
+            std::mem::forget(aborted);
             return record(&mut batch[0], result);
         };
 
@@ -104,7 +118,9 @@ impl Pipeline {
         batch.iter_mut().zip(results).for_each(|(one, result)| record(one, result));
     }
 
-    /// Aborts a call at its time limit, or when its channel has been gone for the stop timeout.
+    /// Aborts a call at its time limit, or when its channel has been gone for the stop timeout. A
+    /// `blocking` function cannot be aborted, so this waits for it: whatever follows the call must
+    /// not run beside it.
     async fn limited<T>(
         &self,
         deliveries: &[Delivery],
@@ -139,10 +155,19 @@ impl Pipeline {
             });
             // A busy call can use up the task's budget at every poll, and the limits must still
             // fire.
-            match select(call, unconstrained(limits)).await {
+            let result = match select(call, unconstrained(limits)).await {
                 Either::Left((result, _)) => Ok(result),
-                Either::Right((failure, _)) => Err(failure),
+                Either::Right((failure, call)) => {
+                    Box::pin(wait_out(&deliveries[0], &failure, call)).await;
+                    Err(failure)
+                }
+            };
+            // Middleware with a time limit of its own leaves a thread behind too.
+            if let Some(threads) = deliveries[0].running_threads() {
+                threads.cancel();
+                Box::pin(threads.ended()).await;
             }
+            result
         })
         .await
     }
@@ -154,5 +179,56 @@ impl Pipeline {
             tokio::time::timeout(LIMIT, Failure::catching(async { self.chain.ready().await }))
                 .await;
         answer.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(Fault::from)
+    }
+}
+
+/// Keeps polling a call that is past its limit while its `blocking` function runs, so that the
+/// idempotent receiver holds its claim, and records an effect that did happen.
+async fn wait_out(delivery: &Delivery, failure: &Failure, call: impl Future + Unpin) {
+    let Some(threads) = delivery.running_threads() else { return };
+    threads.cancel();
+    tracing::warn!(
+        queue = delivery.queue(),
+        message_id = delivery.id(),
+        "{failure}, but a blocking function cannot be aborted; waiting for it to return"
+    );
+    let unwound = async {
+        threads.ended().await;
+        tokio::time::sleep(UNWINDING).await;
+    };
+    select(call, pin!(unconstrained(unwound))).await;
+}
+
+/// The `blocking` functions that outlived a pause or a stop, by their message's fingerprint. That
+/// message comes back ahead of the others with its key, so holding it holds them too.
+#[derive(Default)]
+struct Orphans(Mutex<Vec<(u128, Threads)>>);
+
+impl Orphans {
+    fn check(&self, one: &Unsettled) -> Result<(), Failure> {
+        if one.delivery.redelivered() {
+            let mut orphans = lock(&self.0);
+            orphans.retain(|(_, threads)| threads.are_running());
+            if orphans.iter().any(|(fingerprint, _)| *fingerprint == one.fingerprint()) {
+                return Err(Failure::unavailable(
+                    "a blocking function that was called for this message before a pause or a stop \
+                     has yet to return",
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Dropped only with a call that its worker aborts.
+struct Aborted<'a>(&'a Orphans, &'a Unsettled);
+
+impl Drop for Aborted<'_> {
+    fn drop(&mut self) {
+        let Self(orphans, one) = self;
+        if let Some(threads) = one.delivery.running_threads() {
+            threads.cancel();
+            lock(&orphans.0).push((one.fingerprint(), threads));
+        }
     }
 }

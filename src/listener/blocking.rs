@@ -9,9 +9,10 @@ use super::{
 /// Makes a [`Handler`] of a plain function, which runs with its extractors on tokio's blocking
 /// threads. There, blocking I/O or heavy computation cannot stall acks or other tasks.
 ///
-/// A thread cannot be aborted. After a timeout the function runs on, perhaps beside its own retry,
-/// and its result is ignored. A long one should look at [`Delivery::is_cancelled`] to notice a
-/// stop.
+/// A thread cannot be aborted. After a timeout the function runs on, and keeps its slot, its
+/// ordering key and its idempotency claim until it returns; only then does the timeout count as a
+/// failure. A stop does not wait for it past the stop timeout. A long one should look at
+/// [`Delivery::is_cancelled`] to notice either.
 ///
 /// ```no_run
 /// # use rabbit_listener::*;
@@ -33,10 +34,21 @@ impl<F> fmt::Debug for Blocking<F> {
 }
 
 async fn off_the_runtime<T: Send + 'static>(
+    delivery: &Delivery,
     call: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
     let span = tracing::Span::current();
-    let joined = tokio::task::spawn_blocking(move || span.in_scope(call)).await;
+    let threads = delivery.call().threads.get_or_insert_default().clone();
+    let running = threads.enter();
+    let joined = tokio::task::spawn_blocking(move || {
+        let _running = running;
+        // Its time can run out while it waits for a free thread.
+        if threads.is_cancelled() {
+            return Err(Failure::retry("the call was aborted before its function began"));
+        }
+        span.in_scope(call)
+    })
+    .await;
     joined.unwrap_or_else(|error| {
         Err(error.try_into_panic().map_or_else(Failure::retry, Failure::panicked))
     })
@@ -52,7 +64,7 @@ macro_rules! function {
         {
             async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
                 let (function, shared, state) = (Arc::clone(&self.0), delivery.clone(), state.clone());
-                let reply = off_the_runtime(move || {
+                let reply = off_the_runtime(delivery, move || {
                     #[allow(non_snake_case)]
                     let ($($T,)*) = FromDelivery::from_delivery(&shared, &state)?;
                     function($($T),*).into_reply()

@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{Failure, batch::Seat};
+use super::{Failure, Threads, batch::Seat};
 use crate::{
     amqp::{Envelope, Inbound},
     message::{DELIVERY_COUNT, Destination, Message},
@@ -36,6 +36,8 @@ pub(super) struct Call {
     excused: bool,
     /// The outcome that an ack handle will give.
     pub(super) manual: Option<oneshot::Receiver<Result<(), Failure>>>,
+    /// Set once a `blocking` function has been called.
+    pub(super) threads: Option<Threads>,
     pub(super) seat: Option<Seat>,
     /// Told when the listener has returned, and only its ack handle is still out.
     pub(super) returned: Option<oneshot::Sender<()>>,
@@ -107,15 +109,21 @@ impl Delivery {
 
     /// Whether the container is stopping or pausing, or the delivery's channel is gone. The call
     /// then has the [stop timeout](crate::ContainerSettings::stop_timeout) left before it is
-    /// aborted.
+    /// aborted. For a [`blocking`](crate::blocking) function, which cannot be aborted, it is also
+    /// true once the call has timed out.
     pub fn is_cancelled(&self) -> bool {
         self.inner.source.cancelled.is_cancelled()
+            || self.call().threads.as_ref().is_some_and(Threads::is_cancelled)
     }
 
     /// Resolves when [`is_cancelled`](Self::is_cancelled) becomes true. A call that then returns an
     /// error which would be retried leaves its message in the queue.
     pub async fn cancelled(&self) {
-        self.inner.source.cancelled.cancelled().await;
+        let (stopping, threads) = (self.inner.source.cancelled.cancelled(), self.running_threads());
+        match threads {
+            Some(threads) => tokio::select! { () = stopping => {}, () = threads.cancelled() => {} },
+            None => stopping.await,
+        }
     }
 
     /// Sets the reply. If the call succeeds, it is sent to the message's `reply_to`, or else to the
@@ -142,6 +150,11 @@ impl Delivery {
         self.call().excused
     }
 
+    /// The threads of this attempt's `blocking` functions, unless they have all ended.
+    pub(crate) fn running_threads(&self) -> Option<Threads> {
+        self.call().threads.clone().filter(Threads::are_running)
+    }
+
     pub(crate) fn begin_attempt(&self, attempt: u32) {
         let mut call = self.call();
         (call.attempt, call.excused) = (attempt, false);
@@ -150,6 +163,7 @@ impl Delivery {
     /// Clears what the attempt left, and returns its reply.
     pub(crate) fn end_attempt(&self) -> Option<Box<Message>> {
         let mut call = self.call();
+        call.threads = None;
         let left = (call.manual.take(), call.seat.take(), call.reply.take());
         // An unread outcome holds the user's error, which must not be dropped under the lock.
         drop(call);

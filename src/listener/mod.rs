@@ -10,6 +10,7 @@ mod handler;
 mod middleware;
 mod reply;
 mod router;
+mod threads;
 #[cfg(feature = "tower")]
 mod tower;
 
@@ -26,6 +27,7 @@ pub(crate) use self::{
     delivery::{Source, delivery_count},
     failure::{Action, Fault},
     middleware::wrap,
+    threads::Threads,
 };
 pub use self::{
     ack::{AckHandle, AckMode},
