@@ -12,9 +12,10 @@ use bytes::Bytes;
 use futures::{FutureExt, future::poll_immediate};
 use tokio::runtime::Handle;
 
-use super::{Claim, ClaimOutcome, Store, StoreError, still_running};
+use super::{Claim, ClaimOutcome, Store, StoreError, outage::Outage, still_running};
 use crate::{
-    Failure,
+    Delivery, Failure,
+    listener::Threads,
     util::{lock, persist},
 };
 
@@ -28,6 +29,7 @@ pub(super) struct Claims {
     store: Box<dyn Store>,
     lease: Option<Duration>,
     open: Mutex<Open>,
+    outage: Outage,
 }
 
 #[derive(Default)]
@@ -60,25 +62,33 @@ pub(super) enum Entry<'a> {
 
 impl Claims {
     pub(super) fn new(store: impl Store) -> Arc<Self> {
-        Arc::new(Self { lease: store.lease(), store: Box::new(store), open: Mutex::default() })
+        Arc::new(Self {
+            lease: store.lease(),
+            store: Box::new(store),
+            open: Mutex::default(),
+            outage: Outage::default(),
+        })
     }
 
     pub(super) async fn ping(&self, timeout: Duration) -> Result<(), Failure> {
         ask(timeout, || self.store.ping()).await
     }
 
-    pub(super) async fn enter(
-        self: &Arc<Self>,
+    pub(super) async fn enter<'a>(
+        self: &'a Arc<Self>,
         key: Bytes,
+        delivery: &'a Delivery,
         timeout: Duration,
-    ) -> Result<Entry<'_>, Failure> {
+    ) -> Result<Entry<'a>, Failure> {
         if let Some(record) = self.unrecorded(&key)? {
             return Ok(Entry::Duplicate(record));
         }
+        self.outage.check()?;
         let hold = Hold { claim: Claim::new(key), timeout, runtime: Handle::current() };
         // A claim whose answer never comes may still have been granted, so the guard comes first.
-        let mut guard = Guard { claims: self, hold, owes: Debt::Release };
-        let outcome = ask(timeout, || self.store.claim(&guard.hold.claim)).await?;
+        let mut guard = Guard { claims: self, delivery, hold, owes: Debt::Release };
+        let outcome =
+            self.outage.watch(ask(timeout, || self.store.claim(&guard.hold.claim))).await?;
         let entry = match outcome {
             ClaimOutcome::Acquired => {
                 self.keep_alive(&guard.hold)?;
@@ -175,6 +185,16 @@ impl Claims {
         });
     }
 
+    /// Until then the claim is renewed as before.
+    fn release_after(self: &Arc<Self>, threads: Threads, hold: Hold) {
+        let claims = Arc::clone(self);
+        hold.runtime.clone().spawn(async move {
+            threads.ended().await;
+            claims.let_lapse(&hold.claim);
+            claims.release(&hold).await;
+        });
+    }
+
     fn release_later(self: &Arc<Self>, hold: Hold) {
         // A claim with no lease must not depend on a runtime that may be shutting down.
         if self.lease.is_none() && self.store.release(&hold.claim).now_or_never().is_some() {
@@ -224,6 +244,7 @@ enum Debt {
 /// A claim that may be held. What it owes the store when it is dropped is paid in the background.
 pub(super) struct Guard<'a> {
     claims: &'a Arc<Claims>,
+    delivery: &'a Delivery,
     hold: Hold,
     owes: Debt,
 }
@@ -240,8 +261,10 @@ impl Guard<'_> {
     }
 
     pub(super) async fn release(mut self) {
-        self.claims.release(&self.hold).await;
-        self.owes = Debt::Nothing;
+        if self.delivery.running_threads().is_none() {
+            self.claims.release(&self.hold).await;
+            self.owes = Debt::Nothing;
+        }
     }
 }
 
@@ -249,7 +272,11 @@ impl Drop for Guard<'_> {
     fn drop(&mut self) {
         match std::mem::replace(&mut self.owes, Debt::Nothing) {
             Debt::Record(record) => return self.claims.finish_later(self.hold.clone(), record),
-            Debt::Release => self.claims.release_later(self.hold.clone()),
+            Debt::Release => match self.delivery.running_threads() {
+                // A `blocking` function outlives its call, and is still at work on this key.
+                Some(threads) => return self.claims.release_after(threads, self.hold.clone()),
+                None => self.claims.release_later(self.hold.clone()),
+            },
             Debt::Nothing => {}
         }
         self.claims.let_lapse(&self.hold.claim);

@@ -64,7 +64,7 @@ impl Idempotent {
         self
     }
 
-    /// Sets how long the store has for each answer. The default is 5 seconds.
+    /// Sets how long the store has for each answer. The default is 3 seconds.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -75,7 +75,7 @@ impl Idempotent {
 impl Middleware for Idempotent {
     async fn handle(&self, delivery: &Delivery, next: &Next) -> Result<(), Failure> {
         let Some(key) = self.keys.of(delivery)? else { return next.run(delivery).await };
-        let guard = match delivery.excused(self.claims.enter(key, self.timeout)).await? {
+        let guard = match delivery.excused(self.claims.enter(key, delivery, self.timeout)).await? {
             Entry::First(guard) => guard,
             Entry::Duplicate(record) => return record::replay(&record, delivery),
         };

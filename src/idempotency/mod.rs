@@ -10,6 +10,7 @@ mod inbox;
 mod key;
 mod memory;
 mod middleware;
+mod outage;
 mod record;
 #[cfg(feature = "redis")]
 mod redis_store;
@@ -36,7 +37,8 @@ pub use self::{
 use crate::Failure;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Short enough for health to show a silent store within five seconds.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Waiting inside the call could deadlock, since the holder may be in the same batch.
 fn still_running() -> Failure {

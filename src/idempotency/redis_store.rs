@@ -1,19 +1,27 @@
 //! A store on Redis, shared by all replicas.
 
-use std::{fmt, sync::LazyLock, time::Duration};
+use std::{
+    any::TypeId,
+    fmt,
+    sync::{Arc, LazyLock, Mutex},
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use redis::{
-    FromRedisValue, Script, ToRedisArgs,
-    aio::{ConnectionLike, ConnectionManager},
+    FromRedisValue, RedisError, Script, ToRedisArgs,
+    aio::{ConnectionLike, ConnectionManager, MultiplexedConnection},
 };
 
 use super::{Claim, ClaimOutcome, DEFAULT_RETENTION, Store, StoreError, expiry_millis};
+use crate::util::lock;
 
 const PREFIX: &[u8] = b"rabbit-listener:";
 const RUNNING: &str = "running:";
 const DONE: &[u8] = b"done:";
+/// Many calls meet the same replica at once, and must not each end the connection that follows.
+const BETWEEN_HANG_UPS: Duration = Duration::from_secs(1);
 
 /// Each script sees the key's `value`, and `mine`, the value that this claim writes.
 macro_rules! scripts {
@@ -42,6 +50,8 @@ scripts! {
 ///
 /// It takes your own [`redis`](super::redis) connection, so TLS and credentials are yours to
 /// choose. Use a kind that reconnects, such as [`ConnectionManager`] or a cluster connection.
+/// If its server turns out to be a replica, the store ends the connection, so that the next one
+/// reaches the primary that now has the address.
 ///
 /// ```no_run
 /// # use rabbit_listener::idempotency::{Idempotent, RedisStore, redis};
@@ -55,12 +65,18 @@ pub struct RedisStore<C = ConnectionManager> {
     connection: C,
     lease: Duration,
     retention: Duration,
+    hung_up: Arc<Mutex<Option<Instant>>>,
 }
 
 impl<C: ConnectionLike + Clone> RedisStore<C> {
     /// A store on `connection`.
     pub fn new(connection: C) -> Self {
-        Self { connection, lease: Duration::from_secs(30), retention: DEFAULT_RETENTION }
+        Self {
+            connection,
+            lease: Duration::from_secs(30),
+            retention: DEFAULT_RETENTION,
+            hung_up: Arc::default(),
+        }
     }
 
     /// Sets how long the claim of a crashed process holds up its message. A live process renews its
@@ -76,7 +92,9 @@ impl<C: ConnectionLike + Clone> RedisStore<C> {
     pub fn with_retention(self, retention: Duration) -> Self {
         Self { retention, ..self }
     }
+}
 
+impl<C: ConnectionLike + Clone + 'static> RedisStore<C> {
     async fn run<T: FromRedisValue>(
         &self,
         script: &Script,
@@ -85,8 +103,33 @@ impl<C: ConnectionLike + Clone> RedisStore<C> {
     ) -> Result<T, StoreError> {
         let mut call = script.key([PREFIX, claim.key()].concat());
         call.arg(format!("{RUNNING}{:032x}", claim.token())).arg(arguments);
-        Ok(call.invoke_async(&mut self.connection.clone()).await?)
+        let answer = call.invoke_async(&mut self.connection.clone()).await;
+        if answer.as_ref().is_err_and(is_from_replica) {
+            self.hang_up().await;
+        }
+        Ok(answer?)
     }
+
+    /// A primary that is demoted keeps its clients, and redis-rs connects again only when the
+    /// server has closed the connection.
+    async fn hang_up(&self) {
+        let never_reconnects = TypeId::of::<C>() == TypeId::of::<MultiplexedConnection>();
+        {
+            let mut latest = lock(&self.hung_up);
+            if never_reconnects || latest.is_some_and(|at| at.elapsed() < BETWEEN_HANG_UPS) {
+                return;
+            }
+            *latest = Some(Instant::now());
+        }
+        // If this fails, the connection is gone already.
+        let _ = redis::cmd("QUIT").exec_async(&mut self.connection.clone()).await;
+    }
+}
+
+fn is_from_replica(error: &RedisError) -> bool {
+    // Before Redis 7, a script's error has the general code, and its own only in the text.
+    matches!(error.code(), Some("READONLY" | "MASTERDOWN"))
+        || error.detail().is_some_and(|detail| detail.contains("-READONLY "))
 }
 
 #[async_trait]

@@ -1,18 +1,26 @@
 //! One attempt at a delivery, from `BEGIN` to `COMMIT`.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use sqlx::{Connection, Transaction};
+use tokio::time::Instant;
 
-use super::{Inbox, InboxDatabase, InboxFn, database::UPDATE};
+use super::{Inbox, InboxDatabase, InboxFn, database::UPDATE, limited};
 use crate::{
     Delivery, Failure, FromDelivery,
     idempotency::{ClaimOutcome, expiry_millis, record, still_running},
+    message::millis,
+    sql,
 };
 
 /// PostgreSQL cannot index much more than 2,700 bytes, so a longer key than this is stored as a
 /// digest.
 const MAX_KEY: usize = 1024;
+
+/// A database that takes longer to say what its limits are is having an outage.
+const INQUIRY_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A key as the table holds it.
 struct RowKey {
@@ -43,9 +51,11 @@ impl<DB: InboxDatabase> Inbox<DB> {
         state: &S,
     ) -> Result<(), Failure> {
         let key = self.keys.of(delivery)?.map(RowKey::new);
-        let mut session = delivery.excused(self.session()).await.map_err(outage)?;
-        let begin = self.limited(self.begin(&mut session.connection, key.as_ref()));
-        let (mut transaction, found) = delivery.excused(begin).await.map_err(outage)?;
+        self.outage.check()?;
+        let mut session = self.step(delivery, self.session(self.timeout)).await?;
+        let began = Instant::now();
+        let begin = limited(self.timeout, self.begin(&mut session.connection, key.as_ref()));
+        let (mut transaction, found) = self.step(delivery, begin).await?;
         let (result, is_first) = match found {
             ClaimOutcome::Running => (Err(still_running()), false),
             ClaimOutcome::Finished(record) => (record::replay(&record, delivery), false),
@@ -56,9 +66,14 @@ impl<DB: InboxDatabase> Inbox<DB> {
                     call.await?.into_iter().for_each(|reply| delivery.reply(reply));
                     Ok(())
                 };
-                (Failure::catching(call).await.map_err(blame::<DB>), true)
+                (Failure::catching(call).await.map_err(Failure::excusing_outage), true)
             }
         };
+        let took = began.elapsed();
+        let timed_out = result.as_ref().err().filter(|it| sql::is_session_timeout(it.error()));
+        if let Some(failure) = timed_out {
+            return Err(too_long(took, failure));
+        }
         let end = async {
             match result {
                 Ok(()) if is_first => commit(transaction, key.as_ref(), delivery).await,
@@ -67,9 +82,40 @@ impl<DB: InboxDatabase> Inbox<DB> {
             }
         };
         // After a commit whose outcome is unknown, the next attempt finds the key or runs again.
-        let ending = delivery.excused(self.limited(end)).await.map_err(outage)?;
-        session.end();
-        ending
+        match self.step(delivery, limited(self.timeout, end)).await {
+            Ok(handled) => {
+                session.end();
+                handled
+            }
+            Err(failure) => {
+                drop(session);
+                let ours = sql::is_session_timeout(failure.error())
+                    || delivery.excused(self.outlasts_sessions(took)).await;
+                Err(if ours { too_long(took, &failure) } else { failure })
+            }
+        }
+    }
+
+    /// One of the inbox's own steps, whose failure is no fault of the message.
+    async fn step<T>(
+        &self,
+        delivery: &Delivery,
+        step: impl Future<Output = sqlx::Result<T>>,
+    ) -> Result<T, Failure> {
+        delivery.excused(self.outage.watch(async { step.await.map_err(outage) })).await
+    }
+
+    /// Whether the database is up, and ends sessions that take as long as this one did. It says why
+    /// only once, and the listener or a proxy may have swallowed that.
+    async fn outlasts_sessions(&self, took: Duration) -> bool {
+        let Some(question) = DB::DIALECT.outlasted else { return false };
+        let inquiry = limited(INQUIRY_TIMEOUT, async {
+            let mut session = self.session(INQUIRY_TIMEOUT).await?;
+            let rows = DB::execute(&mut session.connection, question, &[], &[millis(took)]).await?;
+            session.end();
+            Ok(rows > 0)
+        });
+        Box::pin(inquiry).await.unwrap_or(false)
     }
 
     async fn begin<'c>(
@@ -115,30 +161,28 @@ async fn commit<DB: InboxDatabase>(
             transaction.rollback().await?;
             return Ok(Err(Failure::retry("the listener succeeded, but its transaction is gone")));
         }
+        Err(error) if sql::is_session_timeout(&error) => return Err(error),
         Err(error) => transaction.rollback().await.map(|()| error)?,
     };
     // A refusal such as that of a deferred constraint is the message's own failure.
-    if refusal.as_database_error().is_none() || is_transient::<DB>(&refusal) {
+    if refusal.as_database_error().is_none()
+        || sql::is_passing(&refusal)
+        || sql::is_session_timeout(&refusal)
+    {
         return Err(refusal);
     }
-    Ok(Err(Failure::retry(format!("the listener's transaction cannot commit: {refusal}"))))
+    Ok(Err(anyhow::Error::new(refusal).context("the listener's transaction cannot commit").into()))
 }
 
-/// A listener's `?` makes a retry of any error, but the database's condition must not use those up.
-fn blame<DB: InboxDatabase>(failure: Failure) -> Failure {
-    let error: &(dyn std::error::Error + 'static) = failure.error();
-    let transient = std::iter::successors(Some(error), |error| error.source())
-        .take(16)
-        .filter_map(|error| error.downcast_ref())
-        .any(is_transient::<DB>);
-    if transient && failure.is_retryable() { outage(failure) } else { failure }
+/// It looks like an outage, but waiting would not help: the next call would take as long.
+fn too_long(took: Duration, failure: &Failure) -> Failure {
+    Failure::retry(format!(
+        "the call took {took:.1?}, and PostgreSQL ended its session; raise \
+         `idle_in_transaction_session_timeout` or `transaction_timeout` above the longest call: \
+         {failure}"
+    ))
 }
 
-fn is_transient<DB: InboxDatabase>(error: &sqlx::Error) -> bool {
-    let code = error.as_database_error().and_then(|error| error.code());
-    code.is_some_and(|code| (DB::DIALECT.is_transient)(&code))
-}
-
-pub(super) fn outage(error: impl std::fmt::Display) -> Failure {
-    Failure::unavailable(format!("the inbox's database failed: {error}"))
+pub(super) fn outage(error: sqlx::Error) -> Failure {
+    Failure::unavailable(anyhow::Error::new(error).context("the inbox's database failed"))
 }

@@ -36,8 +36,8 @@ pub struct Dialect {
     pub(super) prune: &'static str,
     /// It has one writer at a time, and a connection cannot fall silent.
     pub(super) embedded: bool,
-    /// Whether an error code speaks of the database's condition rather than of the statement.
-    pub(super) is_transient: fn(&str) -> bool,
+    /// Gives a row if the server ends sessions whose transaction has lasted `$1` milliseconds.
+    pub(super) outlasted: Option<&'static str>,
 }
 
 pub(super) const PROBE: &str = "SELECT key, record, expires_at FROM rabbit_listener_inbox LIMIT 0";
@@ -59,13 +59,11 @@ const POSTGRES: Dialect = Dialect {
         SELECT key FROM rabbit_listener_inbox WHERE expires_at <= now()
         LIMIT $1 FOR UPDATE SKIP LOCKED))",
     embedded: false,
-    // Connection faults, deadlocks and serialization failures, a full disk or no free connection, a
-    // shutdown, and a primary that has become a standby.
-    is_transient: |code| {
-        ["08", "40001", "40P01", "53100", "53300", "57P", "25006"]
-            .iter()
-            .any(|class| code.starts_with(class))
-    },
+    outlasted: Some(
+        "SELECT 1 FROM pg_settings
+        WHERE CASE WHEN name IN ('idle_in_transaction_session_timeout', 'transaction_timeout')
+            THEN setting::bigint BETWEEN 1 AND $1 END",
+    ),
 };
 
 #[cfg(feature = "sqlite")]
@@ -79,8 +77,7 @@ const SQLITE: Dialect = Dialect {
     prune: "DELETE FROM rabbit_listener_inbox WHERE rowid IN (
         SELECT rowid FROM rabbit_listener_inbox WHERE expires_at < unixepoch() LIMIT $1)",
     embedded: true,
-    // BUSY, IOERR and FULL, in the low byte of an extended code.
-    is_transient: |code| code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 10 | 13)),
+    outlasted: None,
 };
 
 /// Generic code would need a dozen of sqlx's bounds, and every user's signature would repeat them.

@@ -92,7 +92,7 @@ where
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        self.inbox.probe().await.map_err(outage)
+        self.inbox.probe(self.inbox.timeout).await.map_err(outage)
     }
 }
 

@@ -14,10 +14,12 @@ pub use self::{
     database::InboxDatabase,
     handler::{InboxFn, InboxHandler},
 };
-use super::{DEFAULT_TIMEOUT, key::Keys};
+use super::{DEFAULT_TIMEOUT, key::Keys, outage::Outage};
 use crate::Delivery;
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// No message waits for setting up or pruning, so they can wait longer for the database.
+const DEFAULT_UPKEEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Rows deleted in one statement, so that pruning holds no lock for long.
 const PRUNE_STEP: u32 = 1000;
 
@@ -46,6 +48,8 @@ pub struct Inbox<DB: InboxDatabase> {
     keys: Keys,
     retention: Duration,
     timeout: Duration,
+    upkeep_timeout: Duration,
+    outage: Arc<Outage>,
     /// SQLite's own wait for its write lock polls, is unfair, and takes a connection for each
     /// waiter.
     writer: Option<Arc<Mutex<()>>>,
@@ -63,6 +67,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
             keys: Keys::new(consumer.as_ref()),
             retention: DEFAULT_RETENTION,
             timeout: DEFAULT_TIMEOUT,
+            upkeep_timeout: DEFAULT_UPKEEP_TIMEOUT,
+            outage: Arc::default(),
             writer: DB::DIALECT.embedded.then(Arc::default),
         }
     }
@@ -92,10 +98,11 @@ impl<DB: InboxDatabase> Inbox<DB> {
     }
 
     /// Sets how long the database has for each of the inbox's own steps, such as giving a
-    /// connection or committing. It does not limit the listener. The default is 5 seconds.
+    /// connection or committing. It does not limit the listener. The default is 3 seconds, and
+    /// 5 for [`set_up`](Self::set_up) and [`prune`](Self::prune).
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { timeout, upkeep_timeout: timeout, ..self }
     }
 
     /// Makes a [`Handler`](crate::Handler) of a [function that takes the transaction](InboxFn).
@@ -110,11 +117,11 @@ impl<DB: InboxDatabase> Inbox<DB> {
     pub async fn set_up(&self) -> sqlx::Result<()> {
         // Even when it exists, creating the index needs ownership, and waits for every running
         // call.
-        if self.probe().await.is_ok() {
+        if self.probe(self.upkeep_timeout).await.is_ok() {
             return Ok(());
         }
-        let mut session = self.session().await?;
-        self.limited(async {
+        let mut session = self.session(self.upkeep_timeout).await?;
+        limited(self.upkeep_timeout, async {
             let mut transaction =
                 session.connection.begin_with(sqlx::SqlStr::from_static(DB::DIALECT.begin)).await?;
             if let Some(lock) = DB::DIALECT.lock_set_up {
@@ -136,9 +143,9 @@ impl<DB: InboxDatabase> Inbox<DB> {
     pub async fn prune(&self) -> sqlx::Result<u64> {
         let (step, mut total) = ([PRUNE_STEP.into()], 0);
         loop {
-            let mut session = self.session().await?;
+            let mut session = self.session(self.upkeep_timeout).await?;
             let delete = DB::execute(&mut session.connection, DB::DIALECT.prune, &[], &step);
-            let deleted = self.limited(delete).await?;
+            let deleted = limited(self.upkeep_timeout, delete).await?;
             session.end();
             total += deleted;
             if deleted < PRUNE_STEP.into() {
@@ -147,31 +154,41 @@ impl<DB: InboxDatabase> Inbox<DB> {
         }
     }
 
-    async fn probe(&self) -> sqlx::Result<()> {
-        let mut session = self.session().await?;
-        let answer = self.limited(async { Ok(DB::script(&mut session.connection, PROBE).await) });
+    async fn probe(&self, limit: Duration) -> sqlx::Result<()> {
+        let mut session = self.session(limit).await?;
+        let answer = limited(limit, async { Ok(DB::script(&mut session.connection, PROBE).await) });
         let answer = answer.await?;
         session.end();
         answer
     }
 
-    async fn session(&self) -> sqlx::Result<Session<DB>> {
-        self.limited(async {
+    async fn session(&self, limit: Duration) -> sqlx::Result<Session<DB>> {
+        let session = tokio::time::timeout(limit, async {
             let _turn = match &self.writer {
                 Some(writer) => Some(Arc::clone(writer).lock_owned().await),
                 None => None,
             };
             Ok(Session { connection: self.pool.acquire().await?, ended: false, _turn })
+        });
+        // The pool tries again when a connection is refused, and keeps the reason to itself.
+        session.await.unwrap_or_else(|_| {
+            Err(timed_out(format!(
+                "no connection within {limit:?}; the database is down, or all connections are in use"
+            )))
         })
-        .await
     }
+}
 
-    async fn limited<T>(&self, step: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
-        tokio::time::timeout(self.timeout, step).await.unwrap_or_else(|_| {
-            let text = format!("no answer within {:?}", self.timeout);
-            Err(io::Error::new(io::ErrorKind::TimedOut, text).into())
-        })
-    }
+async fn limited<T>(
+    limit: Duration,
+    step: impl Future<Output = sqlx::Result<T>>,
+) -> sqlx::Result<T> {
+    let answer = tokio::time::timeout(limit, step).await;
+    answer.unwrap_or_else(|_| Err(timed_out(format!("no answer within {limit:?}"))))
+}
+
+fn timed_out(text: String) -> sqlx::Error {
+    io::Error::new(io::ErrorKind::TimedOut, text).into()
 }
 
 /// A connection that goes back to its pool only if it is known to answer.
@@ -200,7 +217,7 @@ impl<DB: InboxDatabase> Drop for Session<DB> {
 impl<DB: InboxDatabase> Clone for Inbox<DB> {
     fn clone(&self) -> Self {
         let (pool, keys, writer) = (self.pool.clone(), self.keys.clone(), self.writer.clone());
-        Self { pool, keys, writer, ..*self }
+        Self { pool, keys, writer, outage: Arc::clone(&self.outage), ..*self }
     }
 }
 

@@ -36,6 +36,12 @@ impl Redis {
         format!("{}/{}", self.server.url("REDIS_URL"), self.database)
     }
 
+    /// The port on `127.0.0.1`.
+    pub fn port(&self) -> u16 {
+        let (_, port) = self.server.url("REDIS_URL").rsplit_once(':').expect("a port");
+        port.parse().expect("a port")
+    }
+
     /// Runs one command through `redis-cli` and returns its output, trimmed.
     pub async fn cli(&self, command: &[&str]) -> String {
         self.server.ctl(&[&["-n", &self.database.to_string()], command].concat()).await

@@ -6,6 +6,8 @@ mod inbox;
 mod keys;
 mod memory;
 mod middleware;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "redis"))]
+mod outages;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "redis")]

@@ -1,12 +1,17 @@
 //! The inbox on a real PostgreSQL, which goes away at the worst moments.
 
-use harness::{Postgres, Proxy, eventually};
-use rabbit_listener::{idempotency::Inbox, testing::Fate};
-use sqlx::{PgPool, postgres::PgPoolOptions};
+use anyhow::Context;
+use harness::{PATIENCE, Postgres, Proxy, eventually, within};
+use rabbit_listener::{
+    RetryPolicy,
+    idempotency::Inbox,
+    testing::{self, Fate},
+};
+use sqlx::{Executor, PgConnection, PgPool, postgres::PgPoolOptions};
 
 use super::{
     inbox::Database,
-    rig::{Rig, fate, message},
+    rig::{Desk, Rig, fate, message},
 };
 use crate::support::ms;
 
@@ -73,6 +78,54 @@ async fn a_deadlock_in_the_listener_uses_up_no_retry() {
     let deadlock = "DO $$ BEGIN RAISE deadlock_detected; END $$";
     db.desk().await.start(message("a", "").with_header("sql", deadlock));
     db.probe.until_held_for("deadlock_detected").await;
+}
+
+#[tokio::test]
+async fn a_serialization_failure_through_anyhow_or_thiserror_uses_up_no_retry() {
+    #[derive(Debug, thiserror::Error)]
+    #[error(transparent)]
+    struct Transparent(sqlx::Error);
+
+    async fn conflict(tx: &mut PgConnection, way: String) -> anyhow::Result<()> {
+        let result = tx.execute("DO $$ BEGIN RAISE serialization_failure; END $$").await.map(drop);
+        match &*way {
+            "bare" => result?,
+            "transparent" => result.map_err(Transparent)?,
+            _ => result.map_err(Transparent).context("paying")?,
+        }
+        Ok(())
+    }
+
+    for way in ["bare", "transparent", "context"] {
+        let db = database().await;
+        db.desk().await;
+        let builder = db.probe.watch(testing::builder().retry(RetryPolicy::no_retries()));
+        Desk::new(builder.handler(db.inbox().handler(conflict))).start(message("a", way));
+        db.probe.until_held_for("serialization_failure").await;
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_outlasts_the_idle_timeout_is_its_messages_own_failure() {
+    // The session's end is met by the commit, by the listener, or by a listener that ignores it.
+    for header in ["none", "sql", "ignore"] {
+        let db = database().await;
+        db.desk().await;
+        let url = db.server.url() + "?options=-c%20idle_in_transaction_session_timeout%3D1500";
+        let pool = PgPoolOptions::new().max_connections(2).connect_lazy(&url).unwrap();
+        let desk = db.desk_with(&Inbox::new("c", pool));
+        let call = desk.start(message("a", "hold").with_header(header, "SELECT 1"));
+        db.probe.calls.at_least(1).await;
+        let idle = "SELECT state FROM pg_stat_activity
+            WHERE datname = current_database() AND state = 'idle in transaction'";
+        eventually("the session is ended", || async { db.text(idle).await.is_empty() }).await;
+        db.probe.let_go();
+
+        let report = within(PATIENCE, call).await.unwrap();
+        assert_eq!((report.fate, report.attempts), (Fate::Parked, 1), "{header}: {report:?}");
+        assert!(report.error.unwrap().contains("raise `idle_in_transaction_session_timeout`"));
+        desk.ack(message("b", "next")).await;
+    }
 }
 
 #[tokio::test]

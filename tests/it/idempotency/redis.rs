@@ -1,12 +1,19 @@
 //! Leases, retention and outages on a real Redis.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use harness::{Child, PATIENCE, Proxy, Redis, eventually, throughout};
 use rabbit_listener::{
     Middleware,
     idempotency::{Claim, ClaimOutcome, Idempotent, RedisStore, Store, redis},
     testing::Fate,
+};
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
 };
 
 use super::rig::{Probe, Rig, fate, message, only_the_holder_counts};
@@ -15,7 +22,7 @@ use crate::support::{example, ms};
 const KEY: &str = "rabbit-listener:1:c:id:m";
 
 /// Its lease outlasts a test, so a key that becomes free has been released.
-async fn store(url: String) -> RedisStore {
+pub(super) async fn store(url: String) -> RedisStore {
     let config = redis::aio::ConnectionManagerConfig::new()
         .set_response_timeout(None)
         .set_connection_timeout(Some(PATIENCE))
@@ -138,4 +145,37 @@ async fn claims_that_arrive_late_over_a_stalled_network_do_not_lock_the_key() {
     proxy.resume();
     assert_eq!(fate(waiting).await, Fate::Acked);
     assert_eq!(probe.calls.all(), ["fail", "late"]);
+}
+
+/// An address whose new connections go to the port that is in `primary` at the time.
+async fn floating_address(primary: Arc<Mutex<u16>>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let port = *primary.lock().unwrap();
+            tokio::spawn(async move {
+                copy_bidirectional(&mut client, &mut TcpStream::connect(("127.0.0.1", port)).await?)
+                    .await
+            });
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_primary_that_is_demoted_behind_the_same_address_is_left_for_the_new_one() {
+    let (old, new) = tokio::join!(Redis::private(), Redis::private());
+    let (primary, probe) = (Arc::new(Mutex::new(old.port())), Probe::new());
+    let store = store(floating_address(Arc::clone(&primary)).await).await;
+    let desk = probe.desk(Idempotent::new("c", store));
+    desk.ack(message("before", "before")).await;
+
+    // The address moves only after the demotion, so the first new connections still miss.
+    old.cli(&["REPLICAOF", "127.0.0.1", &new.port().to_string()]).await;
+    let waiting = desk.start(message("m", "after"));
+    probe.until_held_for("the idempotency store failed").await;
+    *primary.lock().unwrap() = new.port();
+    assert_eq!(fate(waiting).await, Fate::Acked);
+    assert_eq!(new.cli(&["EXISTS", KEY]).await, "1");
 }

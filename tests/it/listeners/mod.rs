@@ -2,6 +2,7 @@
 
 mod ack_modes;
 mod batches;
+mod blocking;
 mod compile_errors;
 mod concurrency;
 mod errors;
