@@ -10,6 +10,7 @@ mod handler;
 mod middleware;
 mod reply;
 mod router;
+mod threads;
 #[cfg(feature = "tower")]
 mod tower;
 
@@ -26,6 +27,7 @@ pub(crate) use self::{
     delivery::{Source, delivery_count},
     failure::{Action, Fault},
     middleware::wrap,
+    threads::Threads,
 };
 pub use self::{
     ack::{AckHandle, AckMode},
@@ -33,7 +35,7 @@ pub use self::{
     blocking::{Blocking, blocking},
     delivery::Delivery,
     extract::{FromDelivery, Json, State},
-    failure::Failure,
+    failure::{Failure, FailureError, FailureKind, MarkFailure, classify},
     handler::Handler,
     middleware::{Middleware, Next},
     reply::IntoReply,

@@ -2,8 +2,10 @@
 
 mod ack_modes;
 mod batches;
+mod blocking;
 mod compile_errors;
 mod concurrency;
+mod errors;
 mod examples;
 mod extractors;
 mod groups;
