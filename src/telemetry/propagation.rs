@@ -1,9 +1,10 @@
-//! W3C trace context in the `traceparent` and `tracestate` headers.
+//! All that names OpenTelemetry: W3C trace context in the `traceparent` and `tracestate` headers,
+//! and attributes that are not `tracing` fields.
 
 #[cfg(not(feature = "opentelemetry"))]
-pub(crate) use self::off::{adopt, inject};
+pub(crate) use self::off::{adopt, inject, set_attribute};
 #[cfg(feature = "opentelemetry")]
-pub(crate) use self::on::{adopt, inject};
+pub(crate) use self::on::{adopt, inject, set_attribute};
 
 #[cfg(not(feature = "opentelemetry"))]
 mod off {
@@ -13,13 +14,17 @@ mod off {
 
     pub(crate) fn inject(_: &Span, _: &mut Headers) {}
 
-    pub(crate) fn adopt(_: &Span, _: &Headers) {}
+    pub(crate) fn adopt(_: &Span, _: &Headers) -> bool {
+        false
+    }
+
+    pub(crate) fn set_attribute<T>(_: &Span, _: &'static str, _: T) {}
 }
 
 #[cfg(feature = "opentelemetry")]
 mod on {
     use opentelemetry::{
-        Context,
+        Context, Value,
         propagation::{Extractor, Injector, TextMapPropagator},
     };
     use opentelemetry_sdk::propagation::TraceContextPropagator;
@@ -56,14 +61,15 @@ mod on {
         TraceContextPropagator::new().inject_context(&context, &mut Carrier(headers));
     }
 
-    /// Makes `span` a child of the context in the headers.
-    pub(crate) fn adopt(span: &Span, headers: &Headers) {
-        if !span.is_disabled() {
-            // It fails only if the application has no OpenTelemetry layer.
-            let _ = span.set_parent(
-                TraceContextPropagator::new()
-                    .extract_with_context(&Context::new(), &Carrier(headers)),
-            );
-        }
+    /// Makes `span` a child of the context in the headers. Returns whether the application has an
+    /// OpenTelemetry layer of our version.
+    pub(crate) fn adopt(span: &Span, headers: &Headers) -> bool {
+        let parent =
+            TraceContextPropagator::new().extract_with_context(&Context::new(), &Carrier(headers));
+        span.set_parent(parent).is_ok()
+    }
+
+    pub(crate) fn set_attribute(span: &Span, name: &'static str, value: impl Into<Value>) {
+        span.set_attribute(name, value);
     }
 }

@@ -1,11 +1,13 @@
 //! Events, spans, metrics and logs.
 
 mod events;
+mod lines;
 mod logs;
 mod meters;
 pub(crate) mod process;
 #[cfg(unix)]
 mod service;
+mod spans;
 #[cfg(feature = "opentelemetry")]
 mod traces;
 

@@ -1,7 +1,10 @@
 //! W3C trace context, as an OpenTelemetry exporter sees it.
 
 use harness::eventually;
-use opentelemetry::trace::{SpanId, SpanKind, Status, TracerProvider};
+use opentelemetry::{
+    Value,
+    trace::{SpanId, SpanKind, Status, TracerProvider},
+};
 use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData};
 use rabbit_listener::{Destination, Failure, Headers, Message, Queue, RetryPolicy};
 use tracing::{Instrument, info_span, level_filters::LevelFilter};
@@ -125,4 +128,36 @@ async fn the_span_of_a_failed_send_has_its_kind_of_error() {
     let [sent] = exported.named("send amq.direct").await;
     assert!(matches!(sent.status, Status::Error { .. }));
     assert_eq!(attribute(&sent, "error.type").unwrap(), "Unroutable");
+}
+
+#[tokio::test]
+async fn spans_have_the_conventional_attributes_once_each_and_numbers_as_numbers() {
+    let Some(url) = own_process().await else { return };
+    let (exported, broker) = (Exported::install(), connect(url).await);
+    let container = builder(&broker).queue(Queue::classic("q")).batch(1, ms(1));
+    let _container = container.batch_handler(async |_: Vec<String>| {}).start().await.unwrap();
+    send(&broker, Message::text("12345").with_id("id").with_correlation_id("talk")).await;
+
+    let ([sent], [call]) = (exported.named("send q").await, exported.named("process q").await);
+    let values = |span: &SpanData, name: &str| -> Vec<Value> {
+        let named = span.attributes.iter().filter(|pair| pair.key.as_str() == name);
+        named.map(|pair| pair.value.clone()).collect()
+    };
+    for (span, operation) in [(&sent, "send"), (&call, "process")] {
+        for (name, text) in [
+            ("system", "rabbitmq"),
+            ("operation.name", operation),
+            ("operation.type", operation),
+            ("destination.name", "q"),
+            ("rabbitmq.destination.routing_key", "q"),
+            ("message.id", "id"),
+            ("message.conversation_id", "talk"),
+        ] {
+            assert_eq!(values(span, &format!("messaging.{name}")), [text.into()], "{name}");
+        }
+        assert_eq!(values(span, "messaging.message.body.size"), [Value::I64(5)]);
+    }
+    for name in ["attempt", "messaging.batch.message_count"] {
+        assert_eq!(values(&call, name), [Value::I64(1)], "{name}");
+    }
 }
