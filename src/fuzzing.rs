@@ -90,12 +90,13 @@ pub fn copy(input: &[u8]) {
     assert_eq!(received, expected);
 }
 
-/// A reply address names a destination that can be sent to, and that is written back as itself.
+/// Each reading of a reply address can be sent to, and the usual one is written back as itself.
 pub fn reply_address(input: &[u8]) {
     let address = &input[..input.len().min(MAX_NAME)];
-    let destination = Destination::from_address(address);
-    destination.check().unwrap();
-    assert_eq!(Destination::from_address(destination.to_address().as_bytes()), destination);
+    let (usual, readings) = (Destination::from_address(address), Destination::readings_of(address));
+    assert!(readings.contains(&usual));
+    assert!(readings.iter().all(|reading| reading.check().is_ok()));
+    assert_eq!(Destination::from_address(usual.to_address().as_bytes()), usual);
 }
 
 /// No list of URLs panics, and no error shows a password. Nothing is dialled. The input's first

@@ -3,13 +3,11 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::Message;
+use super::{Message, amqp10::Content, charset};
 use crate::{Error, ErrorKind, error::ensure};
 
-const LATIN_1: [&str; 6] = ["iso-8859-1", "iso8859-1", "iso8859_1", "iso_8859-1", "latin1", "l1"];
 const JAVA_OBJECT: &str = "application/x-java-serialized-object";
 
 impl Message {
@@ -43,27 +41,23 @@ impl Message {
     }
 
     /// The body as text, in the charset that a byte-order mark, the content encoding or the content
-    /// type declares, and otherwise in UTF-8.
+    /// type declares, and otherwise in UTF-8. An AMQP 1.0 sender's string is read too.
     ///
     /// # Errors
-    /// If the charset is unknown or the body is not valid in it.
+    /// If the body is not valid in its charset, or if that is unknown and the body is not plainly
+    /// JSON.
     pub fn to_text(&self) -> Result<Cow<'_, str>, Error> {
         ensure!(
             !self.content_type().is_some_and(|name| name.starts_with(JAVA_OBJECT)),
             Decode,
             "the body is a Java-serialized object, which is never interpreted; have the sender use JSON"
         );
-        let declared = self.charset()?;
-        // In a single-byte charset, the bytes of a mark are ordinary letters.
-        let marked = Encoding::for_bom(&self.body)
-            .filter(|_| [UTF_8, UTF_16BE, UTF_16LE].map(Some).contains(&declared));
-        let Some((charset, mark)) = marked.or(declared.map(|declared| (declared, 0))) else {
-            return Ok(encoding_rs::mem::decode_latin1(&self.body));
-        };
-        let text = charset.decode_without_bom_handling_and_without_replacement(&self.body[mark..]);
-        text.ok_or_else(|| {
-            Error::new(ErrorKind::Decode, format_args!("the body is not valid {}", charset.name()))
-        })
+        match self.content()? {
+            Content::String(bytes) => charset::decode(bytes, None, None),
+            Content::Bytes(bytes) => {
+                charset::decode(bytes, self.content_encoding(), self.content_type())
+            }
+        }
     }
 
     /// The body as JSON. The content type need not say so.
@@ -90,40 +84,6 @@ impl Message {
                 ),
             )
         })
-    }
-
-    /// `None` is ISO-8859-1, which `encoding_rs` has no `Encoding` for.
-    fn charset(&self) -> Result<Option<&'static Encoding>, Error> {
-        // Browsers, and so `encoding_rs`, read these labels differently from IANA and Java.
-        let known = |label: &str| match label.trim() {
-            "UTF-8" => Ok(Some(UTF_8)),
-            label if label.eq_ignore_ascii_case("utf-16") => Ok(Some(UTF_16BE)),
-            label if LATIN_1.iter().any(|name| label.eq_ignore_ascii_case(name)) => Ok(None),
-            label => {
-                Encoding::for_label_no_replacement(label.as_bytes()).map(Some).ok_or_else(|| {
-                    Error::new(
-                        ErrorKind::Decode,
-                        format_args!("the body's charset or encoding {label:?} is unknown"),
-                    )
-                })
-            }
-        };
-        let says_nothing = |label: &str| {
-            ["", "identity", "binary", "7bit", "8bit"]
-                .iter()
-                .any(|none| label.trim().eq_ignore_ascii_case(none))
-        };
-        if let Some(label) = self.content_encoding().filter(|label| !says_nothing(label)) {
-            return known(label);
-        }
-        let with_parameters = self.content_type().filter(|name| name.contains(';'));
-        // The parser allows no spaces round the separators, and senders do write them.
-        let mime = with_parameters
-            .and_then(|name| name.replace([' ', '\t'], "").parse::<mime::Mime>().ok());
-        match mime.as_ref().and_then(|mime| mime.get_param(mime::CHARSET)) {
-            Some(label) => known(label.as_str()),
-            None => Ok(Some(UTF_8)),
-        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Compressed bodies, marked in the content encoding as Spring AMQP marks them.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 
 use flate2::{
     Compression,
-    bufread::{MultiGzDecoder, ZlibDecoder},
+    bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder},
     write::GzEncoder,
 };
 
@@ -49,12 +49,10 @@ impl Message {
             let encoding = current.content_encoding().unwrap_or_default();
             let (format, rest) = encoding.split_once([',', ':']).unwrap_or((encoding, ""));
             let decoder: Box<dyn Read> = match format.trim() {
-                name if name.eq_ignore_ascii_case("gzip") => {
+                name if ["gzip", "x-gzip"].iter().any(|gzip| name.eq_ignore_ascii_case(gzip)) => {
                     Box::new(MultiGzDecoder::new(current.body()))
                 }
-                name if name.eq_ignore_ascii_case("deflate") => {
-                    Box::new(ZlibDecoder::new(current.body()))
-                }
+                name if name.eq_ignore_ascii_case("deflate") => inflater(current.body()),
                 _ => return Ok(inflated),
             };
             let mut body = Vec::new();
@@ -79,6 +77,64 @@ impl Message {
                 Some(rest.trim()).filter(|rest| !rest.is_empty()).map(Into::into);
             next.headers.remove(AUTO_DECOMPRESS);
             inflated = Some(next);
+        }
+    }
+}
+
+/// `deflate` should have zlib's wrapper, but .NET's `DeflateStream` and others leave it out.
+fn inflater(body: &[u8]) -> Box<dyn Read + '_> {
+    match *body {
+        // Zlib's header: the method 8, a window of at most 32 KiB, and a check value.
+        [method, flags, ..]
+            if method & 0x8F == 8 && u16::from_be_bytes([method, flags]).is_multiple_of(31) =>
+        {
+            Box::new(ZlibDecoder::new(body))
+        }
+        _ => Box::new(Unwrapped(DeflateDecoder::new(body))),
+    }
+}
+
+/// A bare stream has no checksum. Other bytes often start like one, and seldom end with it too.
+struct Unwrapped<'a>(DeflateDecoder<&'a [u8]>);
+
+impl Read for Unwrapped<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if !buffer.is_empty() && !self.0.get_ref().is_empty() => {
+                Err(io::Error::new(io::ErrorKind::InvalidData, "bytes follow the stream's end"))
+            }
+            read => Ok(read),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flate2::write::{DeflateEncoder, ZlibEncoder};
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn deflate_is_read_whole_with_or_without_its_wrapper(
+            body in vec(prop_oneof![any::<u8>(), Just(0)], 0..200),
+            level in (0..10_u32).prop_map(Compression::new),
+        ) {
+            let read = |bytes: &[u8]| {
+                Message::bytes(bytes.to_vec()).with_content_encoding("deflate").decompressed()
+            };
+            let (mut bare, mut wrapped) =
+                (DeflateEncoder::new(Vec::new(), level), ZlibEncoder::new(Vec::new(), level));
+            bare.write_all(&body).and(wrapped.write_all(&body)).unwrap();
+            let (bare, wrapped) = (bare.finish().unwrap(), wrapped.finish().unwrap());
+            for stream in [&bare, &wrapped] {
+                prop_assert_eq!(read(stream).unwrap().into_body(), &body);
+                prop_assert!(read(&stream[..stream.len() - 1]).is_err());
+            }
+            prop_assert!(read(&[&bare[..], b"more"].concat()).is_err());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, fmt};
 
-use super::{HeaderValue, Text};
+use super::{Carried, HeaderValue, Text};
 
 /// The user headers of a message, in the order in which they were added.
 ///
@@ -12,12 +12,19 @@ use super::{HeaderValue, Text};
 /// assert_eq!(headers.get_int::<usize>("shard"), Some(7));
 /// ```
 #[derive(Clone, Default, PartialEq)]
-pub struct Headers(pub(super) Vec<(Text, HeaderValue)>);
+pub struct Headers {
+    pub(super) entries: Vec<(Text, HeaderValue)>,
+    pub(super) carried: Carried,
+}
 
 impl Headers {
     /// An empty table.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    pub(super) fn from_entries(entries: Vec<(Text, HeaderValue)>) -> Self {
+        Self { entries, carried: Carried::default() }
     }
 
     /// Sets a header, and returns the value that it replaces.
@@ -27,19 +34,21 @@ impl Headers {
         value: impl Into<HeaderValue>,
     ) -> Option<HeaderValue> {
         let (name, value) = (Text::from(name), value.into());
-        match self.0.iter_mut().find(|(known, _)| *known == name) {
-            Some((_, old)) => Some(std::mem::replace(old, value)),
-            None => {
-                self.0.push((name, value));
-                None
-            }
-        }
+        self.carried.claim_header(name.as_bytes());
+        let Some(index) = self.entries.iter().position(|(known, _)| *known == name) else {
+            self.entries.push((name, value));
+            return None;
+        };
+        // Another client can send a name twice, and the broker may act on either.
+        self.entries.extract_if(index + 1.., |(known, _)| *known == name).for_each(drop);
+        Some(std::mem::replace(&mut self.entries[index].1, value))
     }
 
     /// Removes a header, and returns its value.
     pub fn remove(&mut self, name: &str) -> Option<HeaderValue> {
         // Another client can send a name twice, and none of them may stay.
-        let mut removed = self.0.extract_if(.., |(known, _)| known.as_bytes() == name.as_bytes());
+        let mut removed =
+            self.entries.extract_if(.., |(known, _)| known.as_bytes() == name.as_bytes());
         let first = removed.next();
         removed.for_each(drop);
         first.map(|(_, value)| value)
@@ -47,7 +56,10 @@ impl Headers {
 
     /// The value of a header.
     pub fn get(&self, name: &str) -> Option<&HeaderValue> {
-        self.0.iter().find(|(known, _)| known.as_bytes() == name.as_bytes()).map(|(_, value)| value)
+        self.entries
+            .iter()
+            .find(|(known, _)| known.as_bytes() == name.as_bytes())
+            .map(|(_, value)| value)
     }
 
     /// The value of a header that is text.
@@ -62,28 +74,29 @@ impl Headers {
 
     /// The names and values. In a name that is not UTF-8, U+FFFD stands for the other bytes.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &HeaderValue)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value))
+        self.entries.iter().map(|(name, value)| (name.as_str(), value))
     }
 
     pub(crate) fn sort(&mut self) {
-        self.0.sort_by(|(left, _), (right, _)| left.as_bytes().cmp(right.as_bytes()));
+        self.entries.sort_by(|(left, _), (right, _)| left.as_bytes().cmp(right.as_bytes()));
     }
 
     /// Adds `newer`, whose values win.
     pub(crate) fn merge(&mut self, newer: Self) {
-        let names: HashSet<_> = newer.0.iter().map(|(name, _)| name).collect();
-        self.0.retain(|(name, _)| !names.contains(name));
-        self.0.extend(newer.0);
+        let names: HashSet<_> = newer.entries.iter().map(|(name, _)| name).collect();
+        self.entries.retain(|(name, _)| !names.contains(name));
+        self.entries.extend(newer.entries);
+        self.carried = newer.carried;
     }
 
     /// The number of headers.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.entries.len()
     }
 
     /// Whether there are no headers.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.entries.is_empty()
     }
 }
 

@@ -1,6 +1,10 @@
 //! Messages as plain data: headers, properties and a body.
 
+mod address;
+mod amqp10;
 mod body;
+pub(crate) mod carried;
+mod charset;
 mod compression;
 mod destination;
 mod fragments;
@@ -18,7 +22,9 @@ use std::{
 
 use bytes::Bytes;
 
+use self::carried::Carried;
 pub(crate) use self::{
+    carried::DELIVERY_COUNT,
     compression::DEFAULT_INFLATE_LIMIT,
     destination::{DIRECT_REPLY_TO, TOPIC_EXCHANGE},
     fragments::FRAGMENT,
@@ -30,9 +36,6 @@ pub use self::{
     quality::{DeliveryMode, Priority},
     value::{HeaderValue, OpaqueValue},
 };
-
-/// How often a quorum queue has had a delivery returned.
-pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
 
 /// A message: the JMS headers, the AMQP properties, user headers and a body.
 ///
@@ -51,6 +54,10 @@ pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
 /// What is left unset comes from the [`Publisher`](crate::Publisher). Another client can put any
 /// bytes in a text property. The getters show U+FFFD for those that are not UTF-8, and the message
 /// keeps the exact bytes when it is sent on.
+///
+/// A received message can be sent on, or returned as a reply. What acted on its way in is then left
+/// out, unless you have set it since: its user id, its time to live, the headers `CC`, `BCC` and
+/// `x-delay`, and the records of its deaths, deliveries and retries.
 #[derive(Clone, Default, PartialEq)]
 pub struct Message {
     pub(crate) body: Bytes,
@@ -68,6 +75,7 @@ pub struct Message {
     pub(crate) app_id: Option<Text>,
     pub(crate) content_type: Option<Text>,
     pub(crate) content_encoding: Option<Text>,
+    pub(crate) carried: Carried,
 }
 
 macro_rules! text_properties {
@@ -94,14 +102,24 @@ impl Message {
         correlation_id, with_correlation_id;
         /// The `type` property, which [`Router::by_type`](crate::Router::by_type) dispatches on.
         message_type, with_message_type;
-        /// The sender's login. The broker refuses a message that names anyone else.
-        user_id, with_user_id;
         /// The application that sent the message.
         app_id, with_app_id;
         /// The MIME type of the body.
         content_type, with_content_type;
         /// The compression of the body, its charset, or both, as in `gzip, UTF-8`.
         content_encoding, with_content_encoding;
+    }
+
+    /// The sender's login. The broker refuses a message that names anyone else.
+    pub fn user_id(&self) -> Option<&str> {
+        self.user_id.as_ref().map(Text::as_str)
+    }
+
+    /// Sets [`user_id`](Self::user_id), which holds up to 255 bytes.
+    #[must_use]
+    pub fn with_user_id(mut self, value: impl Into<String>) -> Self {
+        self.carried.claim(Carried::USER_ID);
+        Self { user_id: Some(value.into().into()), ..self }
     }
 
     /// The body.
@@ -179,7 +197,8 @@ impl Message {
     /// Sets the time to live, rounded up to a millisecond and at most ten years. As in JMS, zero
     /// means that the message never expires, whatever its publisher's default.
     #[must_use]
-    pub fn with_ttl(self, ttl: Duration) -> Self {
+    pub fn with_ttl(mut self, ttl: Duration) -> Self {
+        self.carried.claim(Carried::TTL);
         Self { ttl: Some(ttl), ..self }
     }
 
@@ -195,26 +214,30 @@ impl Message {
         self
     }
 
-    /// Where the sender wants a reply. As in Spring AMQP, `exchange/key` names an exchange.
+    /// Where the sender wants a reply. As in Spring AMQP, `exchange/key` names an exchange. The
+    /// addresses of AMQP 1.0 and STOMP, such as `/queues/name` and `/topic/key`, are read too.
     pub fn reply_to(&self) -> Option<Destination> {
-        let address =
-            self.reply_to.as_ref().filter(|address| !address.as_str().trim().is_empty())?;
-        Some(Destination::from_address(address.as_bytes()))
+        Some(Destination::from_address(self.reply_address()?.as_bytes()))
     }
 
-    /// Sets where a reply should go. An address cannot name an exchange that has a `/` in its name.
+    pub(crate) fn reply_address(&self) -> Option<&Text> {
+        self.reply_to.as_ref().filter(|address| !address.as_str().trim().is_empty())
+    }
+
+    /// Sets where a reply should go. It is written as Spring AMQP reads it or, for an exchange
+    /// that has a `/` in its name, in AMQP 1.0's form.
     #[must_use]
     pub fn with_reply_to(self, destination: Destination) -> Self {
         Self { reply_to: Some(destination.to_address()), ..self }
     }
 
-    /// Fills in what every new message gets.
+    /// Makes it a new message: without what it carried in, and with what every message gets.
     pub(crate) fn stamp(&mut self) {
+        self.shed_carried();
         self.delivery_mode.get_or_insert_default();
-        self.priority.get_or_insert_default();
         self.timestamp.get_or_insert_with(|| value::to_unix(SystemTime::now()));
         self.id.get_or_insert_with(|| unique_id().into());
-        // A forwarded delivery must not bring the count of the queue that it came from.
+        // Only a queue can give this count, so it goes even if it was copied over by name.
         self.headers.remove(DELIVERY_COUNT);
     }
 }

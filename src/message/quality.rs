@@ -12,7 +12,8 @@ pub enum DeliveryMode {
     Transient,
 }
 
-/// A priority from 0 to 9. As in JMS, 0 to 4 are normal and 5 to 9 are expedited.
+/// A priority. As in JMS, 0 to 4 are normal and 5 to 9 are expedited. For a queue with more levels,
+/// see [`from_level`](Self::from_level).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Priority(pub(super) u8);
 
@@ -23,19 +24,29 @@ impl Priority {
     pub const NORMAL: Self = Self(4);
     /// 5, the lowest expedited priority.
     pub const EXPEDITED: Self = Self(5);
-    /// 9.
+    /// 9, the highest in JMS.
     pub const HIGHEST: Self = Self(9);
 
-    /// The priority `level`.
+    /// The JMS priority `level`.
     ///
     /// # Errors
     /// If `level` is above 9.
     pub fn new(level: u8) -> Result<Self, Error> {
-        ensure!(level <= Self::HIGHEST.0, InvalidInput, "a priority is 0 to 9, not {level}");
+        ensure!(
+            level <= Self::HIGHEST.0,
+            InvalidInput,
+            "a JMS priority is 0 to 9, not {level}; for a queue with more levels, use `Priority::from_level`"
+        );
         Ok(Self(level))
     }
 
-    /// The number. A message from another client can carry one above 9.
+    /// Any priority that AMQP can carry. A queue counts one above its own highest as that: a classic
+    /// queue's `x-max-priority`, or 31 on a quorum queue from RabbitMQ 4.3.
+    pub const fn from_level(level: u8) -> Self {
+        Self(level)
+    }
+
+    /// The number, from 0 to 255.
     pub fn level(self) -> u8 {
         self.0
     }

@@ -14,7 +14,10 @@ const NO_DESTINATION: u8 = 0;
 const MANDATORY: u8 = 1;
 const MAY_BE_UNROUTABLE: u8 = 2;
 
+/// The record is of a message to be sent, and cannot say what was carried in. So that is left out.
 pub(crate) fn encode(message: &Message) -> Result<Vec<u8>, Error> {
+    let mut message = message.clone();
+    message.shed_carried();
     let mut out = vec![VERSION];
     match message.destination.as_deref() {
         None => out.push(NO_DESTINATION),
@@ -42,7 +45,8 @@ pub(crate) fn decode(record: &[u8]) -> Option<Message> {
         })),
         _ => return None,
     };
-    let properties = Message::decode_properties(&mut input)?;
+    let mut properties = Message::decode_properties(&mut input)?;
+    properties.mark_own();
     Some(Message { destination, body: Bytes::copy_from_slice(input.0), ..properties })
 }
 

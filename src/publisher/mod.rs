@@ -80,7 +80,10 @@ impl Publisher {
         Self { delivery_mode: Some(mode), ..self }
     }
 
-    /// Sets the priority of the messages that have none.
+    /// Sets the priority of the messages that have none, which is otherwise 4.
+    ///
+    /// Spring AMQP sends 0. Use [`Priority::LOWEST`] where both send to a priority queue, which
+    /// from RabbitMQ 4.3 is every quorum queue, or Spring's messages wait until none of ours does.
     #[must_use]
     pub fn with_priority(self, priority: Priority) -> Self {
         Self { priority: Some(priority), ..self }
@@ -196,9 +199,10 @@ impl Publisher {
         refusal: Option<&str>,
     ) -> Result<(Destination, Message), SendError> {
         message.delivery_mode = message.delivery_mode.or(self.delivery_mode);
-        message.priority = message.priority.or(self.priority);
-        message.ttl = message.ttl.or(self.ttl);
+        message.priority.get_or_insert(self.priority.unwrap_or_default());
         message.stamp();
+        // Only now, since a forward has just lost the one that it came with.
+        message.ttl = message.ttl.or(self.ttl);
         let destination = destination
             .or_else(|| message.destination.as_deref().or(self.destination.as_deref()).cloned());
         let error = match (destination, refusal) {

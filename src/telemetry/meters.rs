@@ -19,6 +19,13 @@ pub(crate) struct QueueMeters {
     pub(crate) rejected: Counter,
     pub(crate) requeued: Counter,
     pub(crate) discarded: Counter,
+    /// The listener answered that it is throttled.
+    #[expect(dead_code)]
+    pub(crate) throttled: Counter,
+    /// A failed message waits for a dependency, and uses up no retry.
+    #[expect(dead_code)]
+    pub(crate) held: Counter,
+    pub(crate) unroutable_replies: Counter,
     pub(crate) consumer_failures: Counter,
     pub(crate) call_duration: Histogram,
     pub(crate) workers: Gauge,
@@ -34,12 +41,14 @@ impl QueueMeters {
     pub(crate) fn new(queue: Option<&str>) -> Self {
         const RECEIVED: &str = "rabbit_listener_received_total";
         const OUTCOMES: &str = "rabbit_listener_outcomes_total";
+        const NOWHERE: &str = "rabbit_listener_unroutable_replies_total";
         const FAILURES: &str = "rabbit_listener_consumer_failures_total";
         const DURATION: &str = "rabbit_listener_call_duration_seconds";
         const WORKERS: &str = "rabbit_listener_workers";
         const IN_FLIGHT: &str = "rabbit_listener_in_flight";
         describe_counter!(RECEIVED, "Deliveries received from the broker");
         describe_counter!(OUTCOMES, "What was done with a delivery after an attempt");
+        describe_counter!(NOWHERE, "Replies that no queue took");
         describe_counter!(FAILURES, "Subscriptions lost or refused");
         describe_histogram!(DURATION, Unit::Seconds, "Duration of a listener call");
         describe_gauge!(WORKERS, "Subscribed workers");
@@ -57,6 +66,9 @@ impl QueueMeters {
             rejected: outcome("rejected"),
             requeued: outcome("requeued"),
             discarded: outcome("discarded"),
+            throttled: outcome("throttled"),
+            held: outcome("held"),
+            unroutable_replies: counter!(NOWHERE, &labels),
             consumer_failures: counter!(FAILURES, &labels),
             call_duration: histogram!(DURATION, &labels),
             workers: gauge!(WORKERS, &labels),

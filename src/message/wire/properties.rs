@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 
 use super::{Cursor, put_short};
 use crate::{
@@ -61,11 +61,11 @@ impl Writer {
 }
 
 impl Message {
-    /// Reads a property list into a message with no body. `None` means that it is truncated.
+    /// Reads a property list into a received message with no body. `None` means that it is truncated.
     pub(crate) fn decode_properties(input: &mut Cursor<'_>) -> Option<Self> {
         let flags = input.u16()?;
         let mut reader = Reader { input: *input, flags };
-        let message = Self {
+        let mut message = Self {
             content_type: reader.text()?,
             content_encoding: reader.text()?,
             headers: reader.next(Cursor::long)?.map(read_headers).unwrap_or_default(),
@@ -83,9 +83,9 @@ impl Message {
             message_type: reader.text()?,
             user_id: reader.text()?,
             app_id: reader.text()?,
-            destination: None,
-            body: Bytes::new(),
+            ..Self::default()
         };
+        message.mark_received();
         *input = reader.input;
         Some(message)
     }

@@ -29,7 +29,7 @@ fn read_table(mut input: Cursor<'_>, depth: usize) -> Option<Headers> {
     while !input.0.is_empty() {
         entries.push((Text::from_bytes(input.short()?), read_value(&mut input, depth)?));
     }
-    Some(Headers(entries))
+    Some(Headers::from_entries(entries))
 }
 
 fn read_value(input: &mut Cursor<'_>, depth: usize) -> Option<HeaderValue> {
@@ -79,7 +79,7 @@ fn opaque(tag: u8, bytes: &[u8]) -> HeaderValue {
 
 fn write_table(table: &Headers, out: &mut Vec<u8>, depth: usize) -> Result<(), Error> {
     with_length(out, |out| {
-        table.0.iter().try_for_each(|(name, value)| {
+        table.entries.iter().try_for_each(|(name, value)| {
             name.check("header name")?;
             put_short(out, name.as_bytes());
             write_value(value, out, depth)

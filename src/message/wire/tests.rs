@@ -16,7 +16,7 @@ fn text() -> impl Strategy<Value = Text> {
 }
 
 fn table(values: impl Strategy<Value = V>) -> impl Strategy<Value = Headers> {
-    vec((text(), values), 0..4).prop_map(Headers)
+    vec((text(), values), 0..4).prop_map(Headers::from_entries)
 }
 
 fn value() -> impl Strategy<Value = V> {

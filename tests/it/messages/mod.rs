@@ -1,8 +1,13 @@
 //! What a message carries, and what the broker does about it.
 
+mod addresses;
+mod amqp10;
+mod bodies;
 mod foreign;
+mod forwarding;
 mod headers;
 mod jms;
+mod priorities;
 
 use rabbit_listener::{Broker, Delivery, Destination, Message, Queue};
 

@@ -1,8 +1,9 @@
 use harness::{Proxy, eventually};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rabbit_listener::{Delivery, Destination, Failure, Message, Queue, RetryPolicy};
+use tracing_subscriber::{fmt::format::FmtSpan, prelude::*};
 
-use super::{process::own_process, sample, send};
+use super::{lines::Lines, process::own_process, sample, send};
 use crate::support::{builder, connect, ms};
 
 fn install() -> PrometheusHandle {
@@ -116,4 +117,34 @@ async fn no_label_comes_from_a_message_or_a_generated_name() {
     until(&metrics, r#"outcomes_total{queue="(temporary)",outcome="acked"}"#, 1).await;
     let text = metrics.render();
     assert!(!text.contains("varies") && !text.contains(&name), "{text}");
+}
+
+#[tokio::test]
+async fn replies_that_go_nowhere_are_all_counted_and_a_few_are_logged() {
+    let Some(url) = own_process().await else { return };
+    let (metrics, lines, broker) = (install(), Lines::new(), connect(url).await);
+    tracing_subscriber::registry().with(lines.layer(FmtSpan::NONE)).init();
+    let container = builder(&broker).queue(Queue::classic("q")).handler(async || "pong");
+    let _container = container.start().await.unwrap();
+    let (acked, nowhere) =
+        (r#"outcomes_total{queue="q",outcome="acked"}"#, r#"unroutable_replies_total{queue="q"}"#);
+
+    broker.publisher().request(Destination::queue("q"), Message::text("")).await.unwrap();
+    until(&metrics, acked, 1).await;
+    assert_eq!(sample(&metrics.render(), nowhere), Some(0.0), "a direct reply has arrived");
+
+    let gone = [
+        Destination::queue("gone"),
+        Destination::exchange("amq.direct", "gone"),
+        Destination::topic("gone"),
+    ];
+    for address in gone.iter().cycle().take(30) {
+        send(&broker, Message::text("").with_id("m-1").with_reply_to(address.clone())).await;
+    }
+    until(&metrics, acked, 31).await;
+    until(&metrics, nowhere, 30).await;
+    let logged = lines.with("a reply went nowhere");
+    assert!((1..=10).contains(&logged.len()), "{logged:?}");
+    let named = |line: &String| line.contains(r#"queue="q" message_id="m-1" reply_to=""#);
+    assert!(logged.iter().all(|line| named(line) && line.contains("gone")), "{logged:?}");
 }
