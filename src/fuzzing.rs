@@ -3,6 +3,7 @@
 use crate::{
     Broker, Destination, ErrorKind, Headers, Message,
     amqp::{check_header_size, split_stream},
+    message::carried,
     message::{MAX_NAME, MAX_TTL, wire::Cursor},
     retry::{Progress, copy},
 };
@@ -83,7 +84,7 @@ pub fn copy(input: &[u8]) {
     assert!(error.starts_with(received.headers.get_str(copy::ERROR).unwrap()));
     // Packing moves the report's headers to the end.
     let bare = copy::of(Message::default(), &report);
-    for name in bare.headers.iter().map(|(name, _)| name).chain([copy::DELAYS]) {
+    for name in bare.headers.iter().map(|(name, _)| name).chain([carried::DELAYS]) {
         received.headers.remove(name);
         expected.headers.remove(name);
     }

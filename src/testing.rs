@@ -32,12 +32,12 @@ use crate::{
         Action::{Throttled, Unavailable},
         Source,
     },
-    message::FRAGMENT,
+    message::{FRAGMENT, carried::DEATH},
     protocol::{
         Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Gate, Notice, Reply,
         Rules, Settlement, Stalls, Unsettled, UsualCall, Worker,
     },
-    retry::{copy::DEATH, queues},
+    retry::queues,
     telemetry::QueueMeters,
     topology::QueueFacts,
 };
@@ -172,6 +172,7 @@ impl<'a> Run<'a> {
 
     fn deliver(&mut self, index: usize, mut message: Message) {
         self.messages.push(index);
+        message.mark_received();
         let own = message.destination.take();
         let destination =
             own.map_or_else(|| Destination::queue(self.container.queue.name()), |own| *own);

@@ -8,6 +8,7 @@ use std::{
 use crate::{
     listener::Delivery,
     message::Destination,
+    message::carried,
     retry::{copy, queues},
     telemetry::{LogLimit, Trouble},
     util::lock,
@@ -133,20 +134,20 @@ impl QueueLog {
                 "a message failed and was {word}"
             );
         }
-        self.name_loop(delivery, fate);
+        self.name_loop(delivery);
     }
 
-    /// Reports a message that has met this fate before, and has been dead-lettered back.
-    fn name_loop(&self, delivery: &Delivery, fate: Fate<'_>) {
+    /// Reports a message that has been parked or rejected before, and has been dead-lettered back.
+    fn name_loop(&self, delivery: &Delivery) {
         let (queue, headers) = (self.queue.as_str(), delivery.headers());
         let delays = queues::delay_queue_prefix(queue);
         let Some(through) = copy::came_from(headers).filter(|from| !from.starts_with(&delays))
         else {
             return;
         };
-        let parked_before = headers.get_str(copy::FAILED_QUEUE) == Some(queue);
+        let parked_before = headers.get_str(carried::FAILED_QUEUE) == Some(queue);
         let circled = copy::laps(headers, queue) > 0 && through != queue;
-        if (parked_before || circled) && !matches!(fate, Fate::Delayed(_)) {
+        if parked_before || circled {
             self.slowed(&format!(
                 "failed messages go round in a loop: they leave {queue:?}, and {through:?} \
                  dead-letters them back to it"

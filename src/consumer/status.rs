@@ -131,8 +131,7 @@ impl Status {
             self.context.log.slowed(if self.first_call.load(Relaxed) {
                 "the listener's first call has run for over 30 s; it may be stuck"
             } else {
-                "a call has run far longer than this listener's calls usually do; it may be stuck, \
-                 and only a `call_timeout` would end it"
+                "a call has run far longer than this listener's calls usually do; it may be stuck"
             });
         }
         self.overdue_reported.store(overdue, Relaxed);

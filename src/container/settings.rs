@@ -73,7 +73,7 @@ pub struct ContainerSettings {
     #[serde(deserialize_with = "lenient::optional")]
     pub rate_limit: Option<RateLimit>,
     /// A call that takes longer is aborted, and counts as a retryable failure. The default is no
-    /// limit.
+    /// limit. A `blocking` function cannot be aborted, so its timeout counts once it returns.
     #[serde(deserialize_with = "lenient::optional")]
     pub call_timeout: Option<Duration>,
     /// The most deliveries in a call to a batch listener. The default is 100.

@@ -104,7 +104,6 @@ impl Message {
 
     /// Makes it safe to send as a copy: persistent, and with nothing in it that could route it
     /// elsewhere, expire it or have it refused. The first value that was put aside stays.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) fn disarm(&mut self) {
         let user = self.user_id.take().map(|user| HeaderValue::string(user.as_bytes()));
         let expiration = self.ttl.take().map(|ttl| millis(ttl).to_string().into());

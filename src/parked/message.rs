@@ -3,8 +3,9 @@
 use std::time::SystemTime;
 
 use crate::{
+    message::carried::{ATTEMPTS, DEATH, DELAYS, FAILED_QUEUE},
     message::{Destination, HeaderValue, Headers, Message},
-    retry::copy::{self, ATTEMPTS, DEATH, DELAYS, ERROR, FAILED_AT, FAILED_QUEUE},
+    retry::copy::{self, ERROR, FAILED_AT},
 };
 
 /// Spring AMQP's `RepublishMessageRecoverer` adds it.
@@ -94,7 +95,7 @@ impl ParkedMessage {
         for name in [ERROR, STACK_TRACE, ATTEMPTS, DELAYS, FAILED_AT] {
             copy.headers.remove(name);
         }
-        copy::disarm(&mut copy);
+        copy.disarm();
         copy::mark_origin(&mut copy.headers, queue, &self.destination);
         copy
     }

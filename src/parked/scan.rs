@@ -10,6 +10,7 @@ use crate::{
     amqp::Inbound,
     error::ensure,
     listener::delivery_count,
+    message::carried,
     message::{DELIVERY_COUNT, Destination, Message, unique_id},
     publisher::ConfirmChannel,
     retry::{copy, queues::parking_queue_name},
@@ -157,7 +158,7 @@ impl Scan {
             message.headers.remove(DELIVERY_COUNT);
         }
         if envelope.redelivered {
-            message.headers.remove(copy::ACQUIRED_COUNT);
+            message.headers.remove(carried::ACQUIRED_COUNT);
         }
         // A message that cannot be unpacked is passed on as it is.
         let _ = copy::unpack(&mut message);

@@ -1,9 +1,7 @@
 //! How near a delivery is to being deleted at its queue's delivery limit.
 
 use crate::{
-    listener::Delivery,
-    retry::copy::{ACQUIRED_COUNT, deaths},
-    topology::QueueFacts,
+    listener::Delivery, message::carried::ACQUIRED_COUNT, retry::copy::deaths, topology::QueueFacts,
 };
 
 /// RabbitMQ 4's limit for a queue that sets none.

@@ -17,6 +17,7 @@ use crate::{
     Error,
     amqp::{Charge, Inbound, Spilled},
     listener::{Delivery, Failure, Fault},
+    message::carried,
     message::{DELIVERY_COUNT, Destination, Message},
     retry::{Progress, copy},
     util::Backoff,
@@ -230,7 +231,7 @@ impl Unsettled {
     /// The same for each delivery of one message, in any process. It names a stored mark.
     pub(crate) fn fingerprint(&self) -> u128 {
         let mut message = self.delivery.message().clone();
-        for count in [DELIVERY_COUNT, copy::ACQUIRED_COUNT] {
+        for count in [DELIVERY_COUNT, carried::ACQUIRED_COUNT] {
             message.headers.remove(count);
         }
         // The broker sorts the headers when it adds a count.

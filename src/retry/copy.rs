@@ -9,7 +9,8 @@ use crate::{
     Error, ErrorKind,
     amqp::{FRAME_HEADROOM, check_header_size},
     message::{
-        DELIVERY_COUNT, DeliveryMode, Destination, HeaderValue, Headers, Message, millis,
+        Destination, HeaderValue, Headers, Message,
+        carried::{ATTEMPTS, DEATH, DELAYS, FAILED_QUEUE},
         wire::Cursor,
     },
     util::cut,
@@ -17,33 +18,16 @@ use crate::{
 
 // Spring AMQP's names.
 pub(crate) const ERROR: &str = "x-exception-message";
-pub(crate) const ATTEMPTS: &str = "retry-count";
 pub(crate) const ORIGINAL_EXCHANGE: &str = "x-original-exchange";
 pub(crate) const ORIGINAL_KEY: &str = "x-original-routingKey";
 
-pub(crate) const FAILED_QUEUE: &str = "x-failed-queue";
 pub(crate) const FAILED_AT: &str = "x-failed-at";
-pub(crate) const DELAYS: &str = "x-delayed-retries";
 /// The body starts with a field table of the other headers.
 const PACKED: &str = "x-headers-in-body";
 
 /// What stays in the frame when the other headers go into the body.
 const OURS: [&str; 7] =
     [ERROR, ATTEMPTS, ORIGINAL_EXCHANGE, ORIGINAL_KEY, FAILED_QUEUE, FAILED_AT, DELAYS];
-
-pub(crate) const DEATH: &str = "x-death";
-pub(crate) const ACQUIRED_COUNT: &str = "x-acquired-count";
-/// Headers that would act again, and the inert names that they move to.
-const ACTIVE: [(&str, &str); 6] = [
-    ("CC", "x-original-cc"),
-    ("BCC", "x-original-bcc"),
-    ("x-delay", "x-original-delay"),
-    (DEATH, "x-original-death"),
-    (DELIVERY_COUNT, "x-original-delivery-count"),
-    (ACQUIRED_COUNT, "x-original-acquired-count"),
-];
-const ORIGINAL_USER: &str = "x-original-user-id";
-const ORIGINAL_EXPIRATION: &str = "x-original-expiration";
 
 /// Error text is cut down to this before headers are moved into the body.
 const SHORT_ERROR: usize = 256;
@@ -70,7 +54,7 @@ pub(crate) fn of(mut message: Message, report: &Report<'_>) -> Message {
         message.headers.remove(DEATH);
         message.headers.extend((!deaths.is_empty()).then_some((DEATH, deaths)));
     }
-    disarm(&mut message);
+    message.disarm();
 
     let headers = &mut message.headers;
     mark_origin(headers, report.queue, report.origin);
@@ -88,7 +72,7 @@ pub(crate) fn of(mut message: Message, report: &Report<'_>) -> Message {
 pub(crate) fn renewal(mut message: Message) -> Message {
     // It is all that says where and why a dead-lettered message failed.
     let deaths = message.headers.remove(DEATH);
-    disarm(&mut message);
+    message.disarm();
     message.headers.extend(deaths.map(|deaths| (DEATH, deaths)));
     message
 }
@@ -98,23 +82,6 @@ pub(crate) fn mark_origin(headers: &mut Headers, queue: &str, origin: &Destinati
     headers.insert(FAILED_QUEUE, queue);
     headers.insert(ORIGINAL_EXCHANGE, HeaderValue::string(origin.exchange.as_bytes()));
     headers.insert(ORIGINAL_KEY, HeaderValue::string(origin.routing_key.as_bytes()));
-}
-
-/// Makes a received message safe to send again: persistent, and with nothing in it that could route
-/// it elsewhere, expire it or have it refused. The first value that was put aside stays.
-pub(crate) fn disarm(message: &mut Message) {
-    let headers = &mut message.headers;
-    let mut active: Vec<_> =
-        ACTIVE.iter().map(|(name, inert)| (*inert, headers.remove(name))).collect();
-    active.push((
-        ORIGINAL_USER,
-        message.user_id.take().map(|user| HeaderValue::string(user.as_bytes())),
-    ));
-    active
-        .push((ORIGINAL_EXPIRATION, message.ttl.take().map(|ttl| millis(ttl).to_string().into())));
-    active.retain(|(inert, _)| headers.get(inert).is_none());
-    headers.extend(active.into_iter().filter_map(|(inert, value)| Some((inert, value?))));
-    message.delivery_mode = Some(DeliveryMode::Persistent);
 }
 
 /// Makes the headers fit in a frame: by cutting the error text, or else by moving the others into
@@ -206,6 +173,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::DeliveryMode;
 
     proptest! {
         #![proptest_config(crate::util::seeded())]

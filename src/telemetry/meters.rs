@@ -20,10 +20,8 @@ pub(crate) struct QueueMeters {
     pub(crate) requeued: Counter,
     pub(crate) discarded: Counter,
     /// The listener answered that it is throttled.
-    #[expect(dead_code)]
     pub(crate) throttled: Counter,
     /// A failed message waits for a dependency, and uses up no retry.
-    #[expect(dead_code)]
     pub(crate) held: Counter,
     pub(crate) unroutable_replies: Counter,
     pub(crate) consumer_failures: Counter,

@@ -17,12 +17,11 @@ use crate::{
     Destination, HeaderValue, Headers, Message, Queue,
     amqp::{Budget, Envelope, Inbound, Spilled},
     listener::{self, Fault, Source},
-    message::DELIVERY_COUNT,
+    message::carried::{ACQUIRED_COUNT, DEATH, DELIVERY_COUNT},
     protocol::{
         Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Gate, Isolation,
         Marks, Reply, Rules, Settlement, Stalls, Subject, Unsettled, UsualCall, Worker,
     },
-    retry::copy::{ACQUIRED_COUNT, DEATH},
     telemetry::QueueMeters,
     topology::QueueFacts,
 };

@@ -14,6 +14,8 @@ use crate::{
 
 /// Waits for something that is down, before the worker counts as stalled. They take about a second.
 const WAITS_BEFORE_STALL: u32 = 4;
+/// One call that takes this long to find it down is enough.
+const SLOW_REFUSAL: Duration = Duration::from_secs(2);
 /// A listener that is throttled for no time at all must not spin.
 const SHORTEST_THROTTLE: Duration = Duration::from_millis(50);
 /// A retry that holds up its queue for longer than this is reported.
@@ -29,6 +31,7 @@ impl Worker {
         }
         match self.judge(&mut unsettled, action, &text, now) {
             Verdict::Excused if unacked => {
+                self.meters.held.increment(1);
                 unsettled.progress.attempts = unsettled.progress.attempts.saturating_add(1);
                 let wait =
                     if let Action::RetryAfter(wait) = action { wait } else { Duration::ZERO };
@@ -58,11 +61,15 @@ impl Worker {
         self.follow(decision, unsettled, text, now);
     }
 
-    /// A throttle is not about one message, so it holds even if that has gone with its channel.
-    pub(super) fn heed_throttle(&mut self, unsettled: &Unsettled, now: Instant) {
-        if let Err(fault) = &unsettled.outcome
-            && let Action::Throttled(wait) = fault.action
-        {
+    /// Takes in what a call has found out about the listener's dependency. A throttle holds even if
+    /// the message has gone with its channel.
+    pub(super) fn heed(&mut self, unsettled: &mut Unsettled, took: Duration, now: Instant) {
+        let Err(fault) = &unsettled.outcome else { return };
+        if fault.action == Action::Unavailable && took >= SLOW_REFUSAL {
+            let outage = unsettled.failures(now).outage.get_or_insert_default();
+            outage.waits = outage.waits.max(WAITS_BEFORE_STALL);
+        } else if let Action::Throttled(wait) = fault.action {
+            self.meters.throttled.increment(1);
             self.admission.gate.throttle(after(now, wait.max(SHORTEST_THROTTLE)));
             let what = "the listener is throttled, and the queue's calls wait";
             self.out.report(Notice::Waiting { what, wait, error: fault.text.clone() });
@@ -121,6 +128,7 @@ impl Worker {
             }
             Decision::Throttle => self.schedule.retry_at(unsettled, now),
             Decision::Hold => {
+                self.meters.held.increment(1);
                 let outage = unsettled.failures(now).outage.insert(outage.unwrap_or_default());
                 outage.waits = outage.waits.saturating_add(1);
                 if outage.waits >= WAITS_BEFORE_STALL {

@@ -30,12 +30,12 @@ impl Worker {
         self.meters.call_duration.record(took);
         self.end_trial(id, &mut batch[0]);
         let worked = batch.iter().any(|one| one.outcome.is_ok());
-        for unsettled in batch {
+        for mut unsettled in batch {
             // Before each item, so that those which fail beside a success make no run of failures.
             if worked {
                 self.admission.gate.troubled_breaker(|breaker| breaker.succeeded(started));
             }
-            self.heed_throttle(&unsettled, now);
+            self.heed(&mut unsettled, took, now);
             self.conclude(unsettled, took, now);
         }
     }

@@ -129,12 +129,13 @@ async fn a_batch_can_reject_one_item_and_retry_the_rest() {
     assert_eq!(retried, ["once a", "once c", "once d"]);
 }
 
-/// Ten messages without ids always fail, under a policy of two retries.
+/// Ten messages without ids always fail, under a policy of two retries and no circuit breaker.
 async fn each_is_called_three_times_and_parked(policy: RetryPolicy) {
     let work = Work::new().await;
     let messages = std::iter::repeat_n(("always", BasicProperties::default()), 10);
     work.rabbit.publish_many_with("", "work", messages).await;
     let builder = work.builder().retry(policy).state(work.seen.clone());
+    let builder = builder.circuit_breaker(rabbit_listener::CircuitBreaker::off());
     let container = builder.handler(obey).start().await.unwrap();
     eventually("all are parked", || async { work.rabbit.ready("work.dlq").await == 10 }).await;
     assert!(container.health().is_ready());

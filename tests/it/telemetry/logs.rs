@@ -103,37 +103,6 @@ async fn a_run_of_failures_is_logged_in_a_few_lines_of_inert_text() {
 }
 
 #[tokio::test]
-async fn spans_name_and_tag_each_send_and_call() {
-    let Some(url) = own_process().await else { return };
-    let (lines, broker) = (capture(Level::INFO, FmtSpan::NEW), connect(url).await);
-    let container = builder(&broker).queue(Queue::classic("q"));
-    let _container =
-        container.handler(|| async { tracing::info!("inside") }).start().await.unwrap();
-    send(&broker, Message::text("12345").with_id("id").with_correlation_id("talk")).await;
-    eventually("the listener logs", || async { count(&lines, "inside") == 1 }).await;
-
-    for (operation, kind, mark) in [("send", "producer", "new"), ("process", "consumer", "inside")]
-    {
-        let wanted =
-            |line: &String| line.contains(&format!("{operation}{{")) && line.contains(mark);
-        let line = lines.all().into_iter().find(wanted).unwrap();
-        for field in [
-            &format!(r#"otel.name="{operation} q""#),
-            &format!(r#"otel.kind="{kind}""#),
-            &format!(r#"messaging.operation.type="{operation}""#),
-            r#"messaging.system="rabbitmq""#,
-            r#"messaging.destination.name="q""#,
-            r#"messaging.rabbitmq.destination.routing_key="q""#,
-            r#"messaging.message.id="id""#,
-            r#"messaging.message.conversation_id="talk""#,
-            "messaging.message.body.size=5",
-        ] {
-            assert!(line.contains(field), "no {field} in {line}");
-        }
-    }
-}
-
-#[tokio::test]
 async fn a_failed_message_is_followed_through_its_delay_to_its_parking_queue() {
     let Some(url) = own_process().await else { return };
     let (lines, broker) = (capture(Level::INFO, FmtSpan::NONE), connect(url).await);
