@@ -77,7 +77,18 @@ impl Queue {
     /// reconnect it is declared again under the same name, empty. Its failed messages are logged
     /// and rejected, not parked.
     pub fn temporary() -> Self {
-        Self { kind: Kind::Temporary, ..Self::classic(format!("temporary.{}", unique_id())) }
+        Self::temporary_with_prefix("temporary.")
+    }
+
+    /// A [temporary](Self::temporary) queue whose name starts with `prefix`, for a user whose
+    /// permissions cover only some names.
+    ///
+    /// ```
+    /// # use rabbit_listener::Queue;
+    /// assert!(Queue::temporary_with_prefix("app.prices.").name().starts_with("app.prices."));
+    /// ```
+    pub fn temporary_with_prefix(prefix: impl Into<String>) -> Self {
+        Self { kind: Kind::Temporary, ..Self::classic(prefix.into() + &unique_id()) }
     }
 
     fn new(name: String, kind: Kind) -> Self {
