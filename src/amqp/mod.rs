@@ -21,10 +21,12 @@ pub(crate) use self::{
     },
     wire::{
         budget::{Budget, Charge},
+        ceilings::Ceilings,
         dial::Endpoint,
         frames::{FRAME_HEADROOM, Frames, check_header_size},
         guard::{ChannelEvent, Envelope, Inbound},
         inbox::Inbox,
+        limit::Limit,
         socket::OnBlocked,
         spill::Spilled,
         tls::{Pem, TlsConnector, client_config},

@@ -21,7 +21,7 @@ pub(super) async fn connect(rabbit: &Rabbit, tuning: Tuning) -> Connection {
         external: false,
         connection_name: "test",
     };
-    let open = Connection::open(&endpoint, None, login, tuning, Arc::new(|_| {}));
+    let open = Connection::open(&endpoint, None, login, tuning, Arc::new(|_| {}), Arc::default());
     within(PATIENCE, open).await.unwrap()
 }
 

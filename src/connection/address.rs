@@ -22,20 +22,6 @@ pub(super) struct Address {
     pub(super) external: bool,
 }
 
-/// Splits at the commas that come before a scheme, since a password can have commas too.
-pub(super) fn split_urls(text: &str) -> Vec<String> {
-    let mut urls: Vec<String> = Vec::new();
-    for piece in text.split(',') {
-        let starts_a_url =
-            ["amqp://", "amqps://"].iter().any(|scheme| piece.trim_start().starts_with(scheme));
-        match urls.last_mut() {
-            Some(url) if !starts_a_url => url.extend([",", piece]),
-            _ => urls.push(piece.to_owned()),
-        }
-    }
-    urls
-}
-
 impl FromStr for Address {
     type Err = Error;
 
@@ -174,14 +160,6 @@ mod tests {
         ] {
             assert_eq!(url.parse::<Address>().unwrap().endpoint.to_string(), endpoint);
         }
-    }
-
-    #[test]
-    fn a_list_splits_only_between_urls() {
-        assert_eq!(
-            split_urls("amqp://u:a,b@one, amqps://two"),
-            ["amqp://u:a,b@one", " amqps://two"]
-        );
     }
 
     proptest! {

@@ -2,17 +2,19 @@
 
 use std::{
     panic::AssertUnwindSafe,
-    sync::{Arc, Weak},
+    sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
 use futures::FutureExt;
 use tokio::time::{sleep, timeout};
 
-use super::{BrokerSettings, Credentials, CredentialsProvider, address::Address};
+use super::{
+    BrokerSettings, Credentials, CredentialsProvider, address::Address, url_list::single_urls,
+};
 use crate::{
     Error, ErrorKind,
-    amqp::{Connection, Login, OnBlocked, TlsConnector, Tuning},
+    amqp::{Ceilings, Connection, Login, OnBlocked, TlsConnector, Tuning},
     error::ensure,
     message::Text,
     util::{Backoff, panic_text},
@@ -28,8 +30,8 @@ pub(crate) struct Connector {
 impl Connector {
     pub(crate) fn new(settings: BrokerSettings) -> Result<Self, Error> {
         let mut addresses = Vec::new();
-        for url in &settings.urls {
-            let mut address: Address = url.expose().parse()?;
+        for url in settings.urls.iter().flat_map(|urls| single_urls(urls.expose())) {
+            let mut address: Address = url.parse()?;
             let Credentials { username, password, .. } = &mut address.credentials;
             settings.username.iter().for_each(|set| username.clone_from(set));
             settings
@@ -68,6 +70,7 @@ impl Connector {
         index: usize,
         role: &str,
         on_blocked: OnBlocked,
+        ceilings: Arc<Mutex<Ceilings>>,
     ) -> Result<Arc<Connection>, Error> {
         let address = &self.addresses[index];
         let credentials = match &self.settings.credentials {
@@ -94,7 +97,7 @@ impl Connector {
             .unwrap_or(self.settings.connect_timeout);
         let opened = timeout(
             limit,
-            Connection::open(&address.endpoint, tls.as_ref(), login, tuning, on_blocked),
+            Connection::open(&address.endpoint, tls.as_ref(), login, tuning, on_blocked, ceilings),
         )
         .await;
         let connection = opened

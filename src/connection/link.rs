@@ -5,25 +5,33 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout_at},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::Connector;
 use crate::{
     Error, ErrorKind,
-    amqp::{Channel, Connection, Inbox, OnBlocked},
+    amqp::{Ceilings, Channel, Connection, Inbox, Limit, OnBlocked},
     util::{after, lock},
 };
 
 /// Callers that ask this soon after a failed round share its error, so that a hundred workers do
 /// not make a hundred attempts.
 const FAILURE_SHARED_FOR: Duration = Duration::from_millis(200);
+/// A broker at its limit of connections has logged each attempt in, and needs no more load.
+const LIMIT_SHARED_FOR: Duration = Duration::from_secs(3);
 
 /// Its users do the pacing: each call makes at most one round of the addresses.
 pub(crate) struct Link {
     pub(crate) connector: Arc<Connector>,
     role: String,
     on_blocked: OnBlocked,
+    pub(super) ceilings: Arc<Mutex<Ceilings>>,
+    /// Notified when a limit has refused a channel, so that idle ones make room.
+    pub(crate) crowded: Notify,
     current: Mutex<Option<Arc<Connection>>>,
     dialler: tokio::sync::Mutex<Dialler>,
     closed: CancellationToken,
@@ -32,6 +40,7 @@ pub(crate) struct Link {
 struct Dialler {
     /// The addresses, with the one to try next at the front.
     order: Vec<usize>,
+    /// Of the latest round, and until when it is shared.
     failure: Option<(Instant, Error)>,
 }
 
@@ -41,6 +50,8 @@ impl Link {
             connector: Arc::clone(connector),
             role: role.into(),
             on_blocked: Arc::new(|_| {}),
+            ceilings: Arc::default(),
+            crowded: Notify::new(),
             current: Mutex::new(None),
             dialler: Dialler { order: connector.order(), failure: None }.into(),
             closed: CancellationToken::new(),
@@ -64,7 +75,12 @@ impl Link {
 
     /// Opens a channel whose inbox has room for at least `capacity` events.
     pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
-        self.connection().await?.channel(capacity).await
+        self.look_for_room();
+        self.connection().await?.channel(capacity).await.inspect_err(|error| {
+            if matches!(error.kind(), ErrorKind::InvalidSettings | ErrorKind::Refused) {
+                self.crowded.notify_waiters();
+            }
+        })
     }
 
     /// Does one job on a channel of its own, so that a refusal harms nothing else. At the
@@ -73,6 +89,7 @@ impl Link {
         &self,
         job: impl AsyncFnOnce(&Channel) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        self.look_for_room();
         let limit = self.connector.settings.timeout;
         let (deadline, late) = (after(Instant::now(), limit), |_| Error::unanswered(limit));
         let connection = timeout_at(deadline, self.connection()).await.map_err(late)??;
@@ -109,7 +126,7 @@ impl Link {
             return Ok(connection);
         }
         if let Some((_, error)) =
-            dialler.failure.as_ref().filter(|(at, _)| at.elapsed() < FAILURE_SHARED_FOR)
+            dialler.failure.as_ref().filter(|(until, _)| Instant::now() < *until)
         {
             return Err(error.clone());
         }
@@ -118,7 +135,8 @@ impl Link {
             let address = dialler.order[0];
             // Even an address that answers goes to the back: if its connection dies, suspect it.
             dialler.order.rotate_left(1);
-            match self.connector.connect(address, &self.role, Arc::clone(&self.on_blocked)).await {
+            let (on_blocked, ceilings) = (Arc::clone(&self.on_blocked), Arc::clone(&self.ceilings));
+            match self.connector.connect(address, &self.role, on_blocked, ceilings).await {
                 Ok(connection) => return Ok(Arc::clone(lock(&self.current).insert(connection))),
                 Err(error) => errors.push(error),
             }
@@ -134,7 +152,9 @@ impl Link {
                 all.iter().map(Error::to_string).collect::<Vec<_>>().join("; "),
             ),
         };
-        dialler.failure = Some((Instant::now(), error.clone()));
+        let shared =
+            if Limit::of(&error).is_some() { LIMIT_SHARED_FOR } else { FAILURE_SHARED_FOR };
+        dialler.failure = Some((Instant::now() + shared, error.clone()));
         Err(error)
     }
 }

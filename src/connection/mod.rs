@@ -5,7 +5,9 @@ mod connector;
 mod credentials;
 mod declaring;
 mod link;
+mod probe;
 mod settings;
+mod url_list;
 
 pub(crate) use self::{connector::Connector, link::Link};
 pub use self::{

@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Deserializer};
 use tokio_rustls::rustls::ClientConfig;
 
-use super::{CredentialsProvider, Secret, address::split_urls};
+use super::{CredentialsProvider, Secret, url_list::split_urls};
 use crate::{
     Error, ErrorKind,
     amqp::{Pem, client_config},
@@ -30,7 +30,8 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BrokerSettings {
-    /// The brokers to try. The default is `amqp://localhost`.
+    /// The brokers to try. The default is `amqp://localhost`. A URL can name several hosts, as in
+    /// `amqp://user:password@one:5672,two:5672/vhost`.
     ///
     /// A URL's query can set `heartbeat` (seconds), `connection_timeout` (milliseconds),
     /// `frame_max`, `channel_max` and `auth_mechanism`, and wins over the settings below.
@@ -68,6 +69,12 @@ pub struct BrokerSettings {
     /// zero, so that a typo fails the deploy at once. Later faults are retried for ever.
     #[serde(deserialize_with = "lenient::one")]
     pub startup_wait: Duration,
+    /// The limit on a whole shutdown: stopping the containers, and then
+    /// [closing](crate::Broker::close). It also cuts a longer
+    /// [`stop_timeout`](crate::ContainerSettings::stop_timeout) short. Unset, it is 25 s or
+    /// `timeout`, whichever is less, unless a container's `stop_timeout` is more.
+    #[serde(deserialize_with = "lenient::optional")]
+    pub shutdown_timeout: Option<Duration>,
     /// For `amqps://`.
     pub tls: TlsSettings,
 }
@@ -86,6 +93,7 @@ impl Default for BrokerSettings {
             connect_timeout: Duration::from_secs(5),
             timeout: Duration::from_secs(30),
             startup_wait: Duration::ZERO,
+            shutdown_timeout: None,
             tls: TlsSettings::default(),
         }
     }
@@ -99,7 +107,7 @@ impl BrokerSettings {
     }
 }
 
-/// One URL, or several with commas between them.
+/// One URL, or several with commas, semicolons or white space between them.
 impl From<&str> for BrokerSettings {
     fn from(urls: &str) -> Self {
         Self { urls: split_urls(urls).into_iter().map(Secret::from).collect(), ..Self::default() }

@@ -69,6 +69,11 @@ impl BlockingQueueConsumer {
             queue.single_active = Some(single_active);
             context.remember(queue);
         }
+        if let Some(limit) = channel.single_consumer() {
+            context.log.slowed(&format!(
+                "the prefetch is constant, and buffered messages are not given back: {limit}"
+            ));
+        }
         channel.limit_bytes(&context.container.budget);
         let source = Arc::new(Source {
             queue: context.queue.name().to_owned(),
@@ -99,10 +104,17 @@ impl BlockingQueueConsumer {
 
     /// Gives them once.
     pub(super) fn take_facts(&mut self) -> Option<ChannelFacts> {
-        (!std::mem::replace(&mut self.announced, true)).then(|| ChannelFacts {
-            source: Arc::clone(&self.source),
-            queue: self.queue,
-            version: self.channel.broker_version(),
+        (!std::mem::replace(&mut self.announced, true)).then(|| {
+            // Replacing a consumer takes two at once, and a single active one is never replaced.
+            let kept = self.channel.single_consumer().map(|_| true);
+            ChannelFacts {
+                source: Arc::clone(&self.source),
+                queue: QueueFacts {
+                    single_active: kept.or(self.queue.single_active),
+                    ..self.queue
+                },
+                version: self.channel.broker_version(),
+            }
         })
     }
 
@@ -196,6 +208,12 @@ async fn ask(
     let (container, queue) = (&context.container, context.queue.name());
     let tag = &container.consumer.tag;
     match request {
+        // It would only wait, at a stop, for the queue to take in the last acks.
+        Request::Consume { .. }
+            if channel.has_consumer() && channel.single_consumer().is_some() =>
+        {
+            sleep(LINGER).await;
+        }
         Request::Consume { consumer, prefetch } => {
             // From RabbitMQ 4.3 on, the timeout returns only some of what the active consumer holds,
             // and starts its standby.

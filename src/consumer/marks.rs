@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::QueueContext;
 use crate::{
     Error, ErrorKind,
-    amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox},
+    amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox, Limit},
     error::ensure,
     message::{Destination, Message},
     protocol::{Event, Forget, MarkRequest, Marks, Subject},
@@ -156,7 +156,10 @@ async fn count(
         attempt(&context, &queue, place, &mut mark).await
     };
     let counted = timeout(PATIENCE, attempts).await;
-    let counted = counted.unwrap_or_else(|_| Err(Error::unanswered(PATIENCE)));
+    let counted = counted.unwrap_or_else(|_| {
+        let limit = Some(context.marks.delay()).filter(|cause| Limit::of(cause).is_some());
+        Err(limit.unwrap_or_else(|| Error::unanswered(PATIENCE)))
+    });
     let marks = counted.map_or_else(|error| report(&context, &error), Marks::Left);
     Counted { id, marks, mark }
 }
@@ -193,9 +196,12 @@ async fn attempt(
         return Ok(mark.channel.inspect_queue(queue.name()).await?.0);
     }
     ensure!(!context.marks.is_blocked(), Timeout, "the broker blocks publishing");
-    // A refused login says nothing of the permissions.
-    let opened = context.link.channel(8).await;
-    let (channel, inbox) = opened.map_err(|error| error.with_kind(ErrorKind::Connection))?;
+    let (channel, inbox) = context.link.channel(8).await.map_err(|error| match error.kind() {
+        // A limit can leave the worker its channel, and then only we can report it.
+        ErrorKind::Refused | ErrorKind::InvalidSettings => error,
+        // A refused login says nothing of the permissions.
+        _ => error.with_kind(ErrorKind::Connection),
+    })?;
     channel.declare_queue(queue.name(), &Guess::new(queue, None).declaration()).await?;
     let (marks, _) = channel.inspect_queue(queue.name()).await?;
     if place {

@@ -35,15 +35,8 @@ pub(crate) struct Channel {
     pub(super) call_limit: Duration,
     /// lapin cancels a consumer whose handle is dropped. Their deliveries come through the inbox.
     pub(super) consumers: Mutex<Vec<lapin::Consumer>>,
-    pub(super) closing: Closing,
     pub(super) _slot: Slot,
 }
-
-/// The handles of a connection's channels that the broker has closed, until lapin knows that too.
-///
-/// Dropped sooner, they would send a close or a cancel of their own. That, or its answer, can meet
-/// the next channel with the same number, and end the connection.
-pub(super) type Closing = Arc<Mutex<Vec<(lapin::Channel, Vec<lapin::Consumer>)>>>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ConsumeOptions<'a> {
@@ -88,6 +81,15 @@ impl Channel {
         self.socket.blocked()
     }
 
+    /// Why it may not have two consumers at once, if the broker is known to forbid that.
+    pub(crate) fn single_consumer(&self) -> Option<Error> {
+        lock(&self.socket.ceilings).single_consumer.clone()
+    }
+
+    pub(crate) fn has_consumer(&self) -> bool {
+        !lock(&self.consumers).is_empty()
+    }
+
     /// Whether bytes are waiting for the socket to take them.
     pub(crate) fn is_backlogged(&self) -> bool {
         self.socket.write_buffer.is_backlogged()
@@ -101,7 +103,7 @@ impl Channel {
     /// Writes frames in one go, unless the channel has ended.
     pub(crate) fn write(&self, frames: impl FnOnce(&mut Frames<'_>)) {
         self.socket.write_buffer.write(|out| {
-            // Checked under the lock that lapin's close and close-ok also need.
+            // Checked under the lock that a close and a close-ok also need.
             if self.liveness.check().is_ok() {
                 frames(&mut Frames { out, channel: self.lapin.id(), frame_max: self.frame_max });
             }
@@ -192,12 +194,6 @@ impl Channel {
     /// Closes the channel without waiting for the broker.
     fn abandon(&self) {
         self.end();
-        if self.liveness.was_ended_by_broker() {
-            let mut closing = lock(&self.closing);
-            closing.push((self.lapin.clone(), std::mem::take(&mut lock(&self.consumers))));
-            closing.retain(|(channel, _)| channel.status().connected());
-            return;
-        }
         // The first poll queues the frame. lapin's own close on drop would wait for a consumer
         // whose `basic.consume` we gave up on.
         let _ = self.lapin.close(200, "closing".into()).now_or_never();

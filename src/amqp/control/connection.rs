@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -19,14 +20,13 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    channel::Closing,
     runtime::{Kit, Pipe},
     slots::{Slot, Slots},
 };
 use crate::{
     Error, ErrorKind,
     amqp::{
-        Channel, Endpoint, Inbox, OnBlocked, TlsConnector,
+        Ceilings, Channel, Endpoint, Inbox, OnBlocked, TlsConnector,
         wire::{
             dial::dial,
             io_thread::IoThread,
@@ -39,10 +39,11 @@ use crate::{
 /// How long the broker has to answer a close before the socket is dropped.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
-/// The pauses while a channel's slot is free but its number is not.
+/// The pauses while a channel's slot is free but its number, or its place on the broker, is not.
 const UNTIL_CLOSED: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(1))
     .with_max_delay(Duration::from_millis(100))
+    .with_jitter()
     .without_max_times();
 
 pub(crate) struct Login<'a> {
@@ -69,7 +70,6 @@ pub(crate) struct Connection {
     lapin: lapin::Connection,
     socket: Arc<Socket>,
     slots: Slots,
-    closing: Closing,
     call_limit: Duration,
     thread_finished: CancellationToken,
     _release: DropGuard,
@@ -83,22 +83,23 @@ impl Connection {
         login: Login<'_>,
         tuning: Tuning,
         on_blocked: OnBlocked,
+        ceilings: Arc<Mutex<Ceilings>>,
     ) -> Result<Self, Error> {
         let (reader, writer) = dial(endpoint, tls).await?;
         let thread = IoThread::start().await?;
-        let (socket, pipe) = Socket::spawn(reader, writer, &thread, on_blocked);
+        let (socket, pipe) = Socket::spawn(reader, writer, &thread, on_blocked, ceilings);
         let _release = socket.released.clone().drop_guard();
 
         let properties = ConnectionProperties::default()
             .with_connection_name(login.connection_name.into())
             .with_client_property("product".into(), env!("CARGO_PKG_NAME").into())
             .with_client_property("version".into(), env!("CARGO_PKG_VERSION").into());
+        let ended = socket.liveness.token();
         let (runtime, thread_finished) =
-            (Kit::runtime(thread.runtime.clone()), thread.finished.clone());
+            (Kit::runtime(thread.runtime.clone(), ended.clone()), thread.finished.clone());
         let pipe = Mutex::new(Some(pipe));
         let hand_over_pipe = async move |_, _| {
-            // lapin's own thread keeps this closure to its end, which it reaches only if its tasks
-            // still run.
+            // lapin's own thread keeps this closure to its end, and uses our runtime until then.
             let _outlives_lapin = &thread;
             let pipe =
                 lock(&pipe).take().ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected))?;
@@ -106,13 +107,17 @@ impl Connection {
         };
         let handshake =
             lapin::Connection::connector(uri(&login, tuning), runtime, hand_over_pipe, properties);
+        let handshake = pin!(handshake);
+        // Dropped ahead of the handshake, whose end lapin's tasks would log as an error.
+        let given_up = ended.drop_guard();
         let lapin = call(&socket.liveness, Duration::MAX, handshake).await?;
+        given_up.disarm();
         socket
             .heartbeat
             .get_or_init(|| Duration::from_secs(lapin.configuration().heartbeat().into()));
         let slots = Slots::new(lapin.configuration().channel_max());
-        let (closing, call_limit) = (Closing::default(), tuning.call_limit);
-        Ok(Self { lapin, socket, slots, closing, call_limit, thread_finished, _release })
+        let call_limit = tuning.call_limit;
+        Ok(Self { lapin, socket, slots, call_limit, thread_finished, _release })
     }
 
     /// Opens a channel whose inbox has room for at least `capacity` events. It fails at once if
@@ -135,12 +140,12 @@ impl Connection {
     ) -> Result<(Channel, Inbox), Error> {
         // A dropped channel gives up its slot at once, but lapin keeps its number until the broker
         // has answered the close, and does not tell when that is.
-        let lapin = (|| self.create_channel())
+        let lapin = (|| self.create_channel(&slot))
             .retry(UNTIL_CLOSED)
             .sleep(sleep)
             .when(|error| error.is_none() && Instant::now() < slot.deadline)
             .await
-            .map_err(|error| error.unwrap_or_else(|| self.slots.none_came_free()))?;
+            .map_err(|error| error.unwrap_or_else(|| self.none_came_free()))?;
         let (events, receiver) = mpsc::channel(capacity);
         let liveness = Arc::new(Liveness::default());
         let budget = Arc::default();
@@ -157,17 +162,21 @@ impl Connection {
                 frame_max,
                 call_limit: self.call_limit,
                 consumers: Mutex::default(),
-                closing: Arc::clone(&self.closing),
                 _slot: slot,
             },
             inbox,
         ))
     }
 
-    /// Fails with `None` if lapin has no number free.
-    async fn create_channel(&self) -> Result<lapin::Channel, Option<Error>> {
+    /// Fails with `None` if waiting can help.
+    async fn create_channel(&self, slot: &Slot) -> Result<lapin::Channel, Option<Error>> {
+        self.socket.liveness.check()?;
+        if !self.reserve(slot)? {
+            return Err(None);
+        }
         let create = self.lapin.create_channel().map(|created| match created {
             Err(error) if matches!(error.kind(), lapin::ErrorKind::ChannelsLimitReached) => {
+                lock(&self.socket.roster).unreserve();
                 Ok(None)
             }
             created => created.map(Some),
@@ -180,6 +189,23 @@ impl Connection {
             }
         })?;
         created.ok_or(None)
+    }
+
+    /// Takes a place under the broker's limit on channels, if one is free. It fails if lasting
+    /// channels have them all.
+    fn reserve(&self, slot: &Slot) -> Result<bool, Error> {
+        let (mut roster, mut ceilings) = (lock(&self.socket.roster), lock(&self.socket.ceilings));
+        ceilings.check(self.slots.promised() + usize::from(!slot.is_lasting()))?;
+        let room = ceilings.room(roster.last_closed, Instant::now());
+        let reserved = roster.reserve(room);
+        if !reserved && room > 0 {
+            ceilings.want_more();
+        }
+        Ok(reserved)
+    }
+
+    fn none_came_free(&self) -> Error {
+        lock(&self.socket.ceilings).cause().unwrap_or_else(|| self.slots.none_came_free())
     }
 
     pub(crate) async fn update_secret(&self, secret: &str) -> Result<(), Error> {

@@ -8,31 +8,25 @@ use std::{
     time::Duration,
 };
 
-use bytes::{BufMut, BytesMut};
 use futures::{
     FutureExt,
     task::{ArcWake, waker},
 };
 use harness::{PATIENCE, Rabbit, eventually, throughout, within};
-use lapin::{AsyncTcpStream, protocol::parse_class};
+use lapin::AsyncTcpStream;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadBuf},
     runtime::Handle,
     sync::mpsc,
 };
 
-use super::runtime::{Kit, Pipe};
+use super::runtime::{Kit, Pipe, runtime_shutdown};
 use crate::{
     ErrorKind,
     amqp::{
-        Frames, Tuning,
+        Tuning,
         tests::{TUNING, connect},
-        wire::{
-            frames::{CHANNEL_CLOSE, PREFIX},
-            guard::split_stream,
-        },
     },
-    message::wire::put_short,
     util::lock,
 };
 
@@ -68,7 +62,7 @@ impl Drop for ReportsDrop {
     }
 }
 
-/// The pipe silences the thread that builds it, and the connector keeps our thread running.
+/// The pipe hushes the thread that builds it, and the connector keeps our thread running.
 #[tokio::test]
 async fn one_thread_of_its_own_builds_uses_and_drops_the_pipe_and_then_drops_the_connector() {
     let (reports, mut reported) = mpsc::unbounded_channel();
@@ -81,7 +75,7 @@ async fn one_thread_of_its_own_builds_uses_and_drops_the_pipe_and_then_drops_the
         held.0.report("built");
         Ok(AsyncTcpStream::Plain(Pipe::new(lock(&lapins).take().unwrap())))
     };
-    let (uri, runtime) = (Default::default(), Kit::runtime(Handle::current()));
+    let (uri, runtime) = (Default::default(), Kit::runtime(Handle::current(), Default::default()));
     let handshake = lapin::Connection::connector(uri, runtime, connector, Default::default());
     let hang_up = async {
         let (built, lapins_thread) = reported.recv().await.unwrap();
@@ -114,21 +108,14 @@ async fn one_poll_queues_a_close() {
     assert!(connection.is_open());
 }
 
-#[test]
-fn a_close_text_cut_inside_a_character_parses_only_as_the_guard_rewrites_it() {
-    let mut out = BytesMut::new();
-    Frames { out: &mut out, channel: 1, frame_max: 0 }.method(CHANNEL_CLOSE, |out| {
-        out.put_u16(404);
-        put_short(out, b"no queue '\xC3");
-        out.put_u32(0);
-    });
-    let forwarded = split_stream(&out, 64).forwarded;
-    assert!(parse_class(&out[PREFIX..]).is_err());
-    assert!(parse_class(&forwarded[PREFIX..]).is_ok());
+#[tokio::test]
+async fn the_pipes_error_is_taken_for_the_end_of_the_runtime() {
+    let runtime = Kit::runtime(Handle::current(), Default::default());
+    assert!(runtime.is_runtime_shutdown_error(&runtime_shutdown()));
 }
 
 #[tokio::test]
-async fn a_rewritten_close_is_answered_and_frees_the_channels_number() {
+async fn a_made_up_close_ok_ends_an_unanswered_call_and_frees_the_channels_number() {
     let rabbit = Rabbit::shared().await;
     let connection = connect(&rabbit, ONE_CHANNEL).await;
     for _ in 0..20 {

@@ -1,14 +1,18 @@
 //! The runtime that lapin is given: that of the connection's thread, with a pipe in place of a
 //! socket.
 //!
-//! lapin logs an error for each closed channel and each failed attempt, expected or not. We report
-//! the same faults once and with their queue, so its thread and tasks run with logging off.
+//! lapin logs errors for a connection that ends, expected or not, and we report the same fault
+//! once and with its queue. Its logging cannot simply be turned off: setting any tracing dispatcher,
+//! even for one thread, stops the whole process's events from reaching a `log` logger. So a
+//! connection's end looks to lapin like that of its runtime, of which it says nothing: its tasks
+//! stop, and the pipe fails as a socket then does.
 
 use std::{
+    future::{pending, poll_fn},
     io,
     net::SocketAddr,
-    pin::Pin,
-    task::{Context, Poll},
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
@@ -19,23 +23,38 @@ use async_rs::{
 };
 use futures::{AsyncRead, AsyncWrite, Stream};
 use tokio::{io::DuplexStream, runtime::Handle};
-use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
+use tokio_util::{
+    compat::{Compat, TokioAsyncReadCompatExt},
+    sync::CancellationToken,
+};
 use tracing::{
     Dispatch,
     dispatcher::{self, DefaultGuard},
-    instrument::WithSubscriber,
+    subscriber::NoSubscriber,
 };
+
+/// Keeps lapin's chatter on this thread from the application's subscriber. If it has one, a
+/// dispatcher has been set already, and one more changes nothing for others.
+fn hush() -> Option<DefaultGuard> {
+    let heard = dispatcher::get_default(|current| !current.is::<NoSubscriber>());
+    heard.then(|| dispatcher::set_default(&Dispatch::none()))
+}
+
+/// tokio knows this error by its text.
+pub(super) fn runtime_shutdown() -> io::Error {
+    io::Error::other("A Tokio 1.x context was found, but it is being shutdown.")
+}
 
 /// lapin's end of the pipe. It lives exactly as long as lapin's I/O thread.
 pub(super) struct Pipe {
     stream: Compat<DuplexStream>,
-    _quiet: DefaultGuard,
+    hushed: Option<DefaultGuard>,
 }
 
 impl Pipe {
-    /// To be called on lapin's I/O thread, which it silences.
+    /// To be called on lapin's I/O thread, which it hushes.
     pub(super) fn new(stream: DuplexStream) -> Self {
-        Self { stream: stream.compat(), _quiet: dispatcher::set_default(&Dispatch::none()) }
+        Self { stream: stream.compat(), hushed: hush() }
     }
 }
 
@@ -45,7 +64,12 @@ impl AsyncRead for Pipe {
         cx: &mut Context<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        // The subscriber may be younger than the connection.
+        self.hushed = self.hushed.take().or_else(hush);
+        let read = ready!(Pin::new(&mut self.stream).poll_read(cx, buf));
+        Poll::Ready(
+            read.ok().filter(|&read| read > 0 || buf.is_empty()).ok_or_else(runtime_shutdown),
+        )
     }
 }
 
@@ -55,7 +79,7 @@ impl AsyncWrite for Pipe {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
+        Pin::new(&mut self.stream).poll_write(cx, buf).map_err(|_| runtime_shutdown())
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -70,11 +94,13 @@ impl AsyncWrite for Pipe {
 #[derive(Clone, Debug)]
 pub(super) struct Kit {
     tokio: Tokio,
+    ended: CancellationToken,
 }
 
 impl Kit {
-    pub(super) fn runtime(handle: Handle) -> Runtime<Self> {
-        Runtime::new(Self { tokio: Tokio::default().with_handle(handle) })
+    /// Its tasks run until `ended` is cancelled.
+    pub(super) fn runtime(handle: Handle, ended: CancellationToken) -> Runtime<Self> {
+        Runtime::new(Self { tokio: Tokio::default().with_handle(handle), ended })
     }
 }
 
@@ -91,7 +117,19 @@ impl Executor for Kit {
         &self,
         future: F,
     ) -> Task<Self::Task<T>> {
-        self.tokio.spawn(future.with_subscriber(Dispatch::none()))
+        let ended = self.ended.clone();
+        self.tokio.spawn(async move {
+            let mut future = pin!(future);
+            let hushed = poll_fn(|cx| {
+                let _hushed = hush();
+                future.as_mut().poll(cx)
+            });
+            tokio::select! {
+                biased;
+                () = ended.cancelled() => pending().await,
+                output = hushed => output,
+            }
+        })
     }
 
     fn spawn_blocking<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(

@@ -21,7 +21,13 @@ pub(crate) struct Slot {
     /// When waiting for the channel's number ends.
     pub(super) deadline: Instant,
     _taken: OwnedSemaphorePermit,
-    _promised: Option<OwnedSemaphorePermit>,
+    promised: Option<OwnedSemaphorePermit>,
+}
+
+impl Slot {
+    pub(super) fn is_lasting(&self) -> bool {
+        self.promised.is_some()
+    }
 }
 
 impl Slots {
@@ -33,7 +39,7 @@ impl Slots {
     /// For a channel that is closed after one job. Callers wait in turn.
     pub(super) async fn brief(&self, deadline: Instant) -> Result<Slot, Error> {
         match timeout_at(deadline, Arc::clone(&self.free).acquire_owned()).await {
-            Ok(Ok(_taken)) => Ok(Slot { deadline, _taken, _promised: None }),
+            Ok(Ok(_taken)) => Ok(Slot { deadline, _taken, promised: None }),
             _ => Err(self.none_came_free()),
         }
     }
@@ -52,7 +58,12 @@ impl Slots {
                 ),
             )
         })?;
-        Ok(Slot { _promised: Some(promised), ..self.brief(deadline).await? })
+        Ok(Slot { promised: Some(promised), ..self.brief(deadline).await? })
+    }
+
+    /// The lasting channels.
+    pub(super) fn promised(&self) -> usize {
+        usize::from(self.limit) - self.unpromised.available_permits()
     }
 
     pub(super) fn none_came_free(&self) -> Error {

@@ -1,12 +1,25 @@
 //! What the broker and the socket say when something fails, as our errors.
 
+use super::limit::Limit;
 use crate::{Error, ErrorKind};
 
 /// The error for a `channel.close` or `connection.close` from the broker.
 pub(in crate::amqp) fn closed_by_broker(code: u16, text: &[u8]) -> Error {
-    let text = String::from_utf8_lossy(text);
+    let text = String::from_utf8_lossy(text).replace(char::is_control, " ");
+    match classify(code, &text) {
+        (kind, Some(advice)) => {
+            Error::new(kind, format_args!("{advice} (the broker says {code} {text})"))
+        }
+        (kind, None) => Error::new(kind, format_args!("the broker says {code} {text}")),
+    }
+}
+
+/// Reply codes are coarse, so the text decides between the causes that share one.
+fn classify(code: u16, text: &str) -> (ErrorKind, Option<&'static str>) {
+    if let Some(advice) = Limit::advice(text) {
+        return (ErrorKind::Refused, Some(advice));
+    }
     let has = |phrase| text.contains(phrase);
-    // Reply codes are coarse, so the text decides between the causes that share one.
     let kind = match code {
         200 | 320 => ErrorKind::Connection,
         403 if has("in exclusive use") => ErrorKind::InUse,
@@ -19,13 +32,20 @@ pub(in crate::amqp) fn closed_by_broker(code: u16, text: &[u8]) -> Error {
         406 | 503 | 540 => ErrorKind::Refused,
         _ => ErrorKind::Unknown,
     };
-    let text = text.replace(char::is_control, " ");
-    if has("rabbit_stream_queue") {
-        let reason =
-            "it is a stream, on which a restarted consumer would skip messages; use a quorum queue";
-        return Error::new(kind, format_args!("{reason} (the broker says {code} {text})"));
-    }
-    Error::new(kind, format_args!("the broker says {code} {text}"))
+    let advice = match kind {
+        _ if has("rabbit_stream_queue") => Some(
+            "it is a stream, on which a restarted consumer would skip messages; use a quorum queue",
+        ),
+        ErrorKind::TooLarge => Some("send a smaller body, or raise the broker's max_message_size"),
+        ErrorKind::AccessRefused if has("access to queue '") || has("access to exchange '") => {
+            Some(
+                "the user's permissions do not cover that name; use one that matches their patterns, \
+             or widen them",
+            )
+        }
+        _ => None,
+    };
+    (kind, advice)
 }
 
 pub(in crate::amqp) fn from_io(what: impl std::fmt::Display, error: std::io::Error) -> Error {

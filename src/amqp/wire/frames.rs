@@ -5,7 +5,10 @@ use bytes::{BufMut, BytesMut};
 use crate::{
     Error,
     error::ensure,
-    message::{Destination, wire::put_short},
+    message::{
+        Destination,
+        wire::{Cursor, put_short},
+    },
 };
 
 pub(in crate::amqp) const METHOD: u8 = 1;
@@ -28,7 +31,9 @@ pub(in crate::amqp) const CONNECTION_START: Method = (10, 10);
 pub(in crate::amqp) const CONNECTION_CLOSE: Method = (10, 50);
 pub(in crate::amqp) const CONNECTION_BLOCKED: Method = (10, 60);
 pub(in crate::amqp) const CONNECTION_UNBLOCKED: Method = (10, 61);
+pub(in crate::amqp) const CHANNEL_OPEN_OK: Method = (20, 11);
 pub(in crate::amqp) const CHANNEL_CLOSE: Method = (20, 40);
+pub(in crate::amqp) const CHANNEL_CLOSE_OK: Method = (20, 41);
 pub(in crate::amqp) const BASIC_CANCEL: Method = (60, 30);
 pub(in crate::amqp) const BASIC_PUBLISH: Method = (60, 40);
 pub(in crate::amqp) const BASIC_RETURN: Method = (60, 50);
@@ -39,6 +44,18 @@ pub(in crate::amqp) const BASIC_GET_EMPTY: Method = (60, 72);
 pub(in crate::amqp) const BASIC_ACK: Method = (60, 80);
 pub(in crate::amqp) const BASIC_REJECT: Method = (60, 90);
 pub(in crate::amqp) const BASIC_NACK: Method = (60, 120);
+
+/// The channel and the method, if this is a method frame.
+pub(in crate::amqp) fn method_of(frame: &[u8]) -> Option<(u16, Method)> {
+    let mut input = Cursor(frame.strip_prefix(&[METHOD])?);
+    let (channel, _length) = (input.u16()?, input.u32()?);
+    Some((channel, (input.u16()?, input.u16()?)))
+}
+
+/// Appends a `channel.close-ok`.
+pub(in crate::amqp) fn put_close_ok(out: &mut BytesMut, channel: u16) {
+    Frames { out, channel, frame_max: 0 }.method(CHANNEL_CLOSE_OK, |_| {});
+}
 
 /// Properties cannot be split over frames, and a frame over the limit ends the connection.
 pub(crate) fn check_header_size(properties: usize, frame_max: usize) -> Result<(), Error> {

@@ -73,6 +73,7 @@ pub(crate) enum ChannelEvent {
 /// Takes what the guard finds, in the order of the stream.
 pub(in crate::amqp) trait Sink {
     fn event(&mut self, channel: u16, event: ChannelEvent);
+    /// The broker waits for an answer, and lapin is not told.
     fn channel_closed(&mut self, channel: u16, cause: Error);
     /// What limits the bytes of this channel's deliveries, if anything does.
     fn budget(&self, channel: u16) -> Option<Budget>;
@@ -184,12 +185,6 @@ impl Guard {
             }
             CHANNEL_CLOSE => {
                 sink.channel_closed(channel, fault::closed_by_broker(input.u16()?, input.short()?));
-                // The broker cuts its text at 255 bytes, even inside a character, so lapin gets
-                // none.
-                let mut plain = bytes::BytesMut::new();
-                let mut frames = Frames { out: &mut plain, channel, frame_max: 0 };
-                frames.method(CHANNEL_CLOSE, |out| out.extend([0, 200, 0, 0, 0, 0, 0]));
-                sink.forward(&plain);
             }
             CONNECTION_START => {
                 let _protocol = input.u16()?;

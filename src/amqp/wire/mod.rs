@@ -2,12 +2,15 @@
 
 mod body;
 pub(super) mod budget;
+pub(super) mod ceilings;
 pub(super) mod dial;
 mod fault;
 pub(super) mod frames;
 pub(super) mod guard;
 pub(super) mod inbox;
 pub(super) mod io_thread;
+pub(super) mod limit;
+mod roster;
 pub(super) mod socket;
 pub(super) mod spill;
 mod stand_in;

@@ -13,16 +13,18 @@ use bytes::{Buf, BytesMut};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf},
     sync::mpsc,
-    time::sleep,
+    time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{
     budget::Budget,
+    ceilings::Ceilings,
     fault,
-    frames::{HEARTBEAT_FRAME, frame_length},
+    frames::{HEARTBEAT_FRAME, frame_length, method_of, put_close_ok},
     guard::{ChannelEvent, Guard, Sink},
     io_thread::IoThread,
+    roster::{Relay, Roster},
     stand_in,
     write_buffer::{WriteBuffer, Writer},
 };
@@ -44,8 +46,6 @@ const TICK: Duration = Duration::from_millis(500);
 pub(in crate::amqp) struct Liveness {
     cause: OnceLock<Error>,
     signal: CancellationToken,
-    /// The end was a `channel.close` from the broker.
-    by_broker: AtomicBool,
 }
 
 impl Liveness {
@@ -58,8 +58,9 @@ impl Liveness {
         self.cause.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub(in crate::amqp) fn was_ended_by_broker(&self) -> bool {
-        self.cause.get().is_some() && self.by_broker.load(Relaxed)
+    /// Cancelled at the end. Cancelling it ends nothing.
+    pub(in crate::amqp) fn token(&self) -> CancellationToken {
+        self.signal.child_token()
     }
 
     pub(in crate::amqp) async fn ended(&self) -> Error {
@@ -96,6 +97,8 @@ pub(in crate::amqp) struct Socket {
     /// As negotiated.
     pub(in crate::amqp) heartbeat: OnceLock<Duration>,
     pub(in crate::amqp) version: OnceLock<(u32, u32)>,
+    pub(in crate::amqp) roster: Mutex<Roster>,
+    pub(in crate::amqp) ceilings: Arc<Mutex<Ceilings>>,
     routes: Mutex<HashMap<u16, Route>>,
     blocked: Mutex<Option<String>>,
     on_blocked: OnBlocked,
@@ -109,6 +112,7 @@ impl Socket {
         writer: Writer,
         thread: &IoThread,
         on_blocked: OnBlocked,
+        ceilings: Arc<Mutex<Ceilings>>,
     ) -> (Arc<Self>, DuplexStream) {
         let socket = Arc::new(Self {
             write_buffer: WriteBuffer::new(writer),
@@ -116,6 +120,8 @@ impl Socket {
             released: CancellationToken::new(),
             heartbeat: OnceLock::new(),
             version: OnceLock::new(),
+            roster: Mutex::default(),
+            ceilings,
             routes: Mutex::default(),
             blocked: Mutex::default(),
             on_blocked,
@@ -194,7 +200,11 @@ impl Socket {
             );
             match fed {
                 Ok(used) => buffer.advance(used),
-                Err(error) => return error,
+                Err(error) => {
+                    let granted = lock(&self.roster).granted();
+                    lock(&self.ceilings).learn(&error, granted, Instant::now());
+                    return error;
+                }
             }
             if !forward.is_empty() {
                 lapin.write(&forward).await;
@@ -204,19 +214,34 @@ impl Socket {
     }
 
     /// Passes on whole frames only, so that ours can go between them.
-    async fn read_lapin(&self, mut lapin: ReadHalf<DuplexStream>) -> Error {
-        let mut buffer = BytesMut::new();
+    async fn read_lapin(&self, mut lapin: ReadHalf<DuplexStream>, to_lapin: &ToLapin) -> Error {
+        let (mut buffer, mut answers) = (BytesMut::new(), BytesMut::new());
         let mut header = Some(PROTOCOL_HEADER);
         while lapin.read_buf(&mut buffer).await.is_ok_and(|read| read > 0) {
             while let Some(length) =
                 header.or_else(|| frame_length(&buffer)).filter(|&n| n <= buffer.len())
             {
-                self.write_buffer.write(|out| out.extend_from_slice(&buffer[..length]));
+                self.relay(&buffer[..length], &mut answers);
                 buffer.advance(length);
                 header = None;
             }
+            if !answers.is_empty() {
+                to_lapin.write(&answers.split()).await;
+            }
         }
         Error::new(ErrorKind::Connection, "the connection was closed")
+    }
+
+    /// Writes a frame of lapin's, unless the broker has closed its channel.
+    fn relay(&self, frame: &[u8], answers: &mut BytesMut) {
+        // Kept over the write, or the frame could follow our answer to the broker's close.
+        let mut roster = lock(&self.roster);
+        let (channel, method) = method_of(frame).unwrap_or_default();
+        match roster.outgoing(channel, method) {
+            Relay::Pass => self.write_buffer.write(|out| out.extend_from_slice(frame)),
+            Relay::ConfirmClose => put_close_ok(answers, channel),
+            Relay::Discard => {}
+        }
     }
 
     /// lapin sees none of the traffic that shows the broker to be alive, so we reassure it and keep
@@ -270,7 +295,7 @@ impl Running {
             biased;
             cause = socket.liveness.ended() => cause,
             () = released => return,
-            cause = socket.read_lapin(from_lapin) => cause,
+            cause = socket.read_lapin(from_lapin, &to_lapin) => cause,
             cause = socket.watch_heartbeats(&to_lapin) => cause,
         };
         socket.kill(cause);
@@ -321,9 +346,12 @@ impl Sink for Dispatch<'_> {
     fn channel_closed(&mut self, channel: u16, cause: Error) {
         self.end_run();
         if let Some(route) = self.routes.remove(&channel) {
-            route.liveness.by_broker.store(true, Relaxed);
             route.liveness.end(cause);
         }
+        // Kept over the write, or the number's next channel could open ahead of this answer.
+        let mut roster = lock(&self.socket.roster);
+        roster.dismiss(channel);
+        self.socket.write_buffer.write(|out| put_close_ok(out, channel));
     }
 
     fn budget(&self, channel: u16) -> Option<Budget> {
@@ -339,6 +367,9 @@ impl Sink for Dispatch<'_> {
     }
 
     fn forward(&mut self, frame: &[u8]) {
-        self.forward.extend_from_slice(frame);
+        let (channel, method) = method_of(frame).unwrap_or_default();
+        if lock(&self.socket.roster).incoming(channel, method) {
+            self.forward.extend_from_slice(frame);
+        }
     }
 }

@@ -9,6 +9,7 @@ use self::question::{Expect, Question};
 use super::Link;
 use crate::{
     Error, ErrorKind,
+    amqp::Channel,
     topology::{Binding, Declaration, Guess, Queue, QueueFacts, Refusal, STREAM_OFFSET},
 };
 
@@ -123,9 +124,14 @@ impl Link {
         if queue.is_temporary() {
             // It would end with a spare connection, and no one else can have declared it.
             let properties = guess.declaration();
-            self.with_channel(async |channel| channel.declare_queue(name, &properties).await)
-                .await?;
-            return Ok(guess.facts());
+            let declare = async |channel: &Channel| channel.declare_queue(name, &properties).await;
+            return match self.with_channel(declare).await {
+                Err(error) if error.to_string().contains("access to queue '") => {
+                    Err(error
+                        .context("choose how its name starts with Queue::temporary_with_prefix"))
+                }
+                declared => declared.map(|()| guess.facts()),
+            };
         }
         let may_differ = known.is_none() && queue.has_additions();
         let mut expect = if may_differ { Expect::Refusal } else { Expect::Consent };

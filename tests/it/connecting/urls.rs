@@ -51,6 +51,30 @@ async fn an_awkward_password_works_encoded_or_set_apart_and_is_explained_otherwi
 }
 
 #[tokio::test]
+async fn a_list_of_brokers_works_however_it_is_typed() {
+    let (rabbit, down) = (Rabbit::shared().await, refused_url());
+    rabbit.declare_classic("q").await;
+    let (up, host, vhost) = (rabbit.url(), rabbit.address(), rabbit.vhost());
+    let down_host = down.rsplit('@').next().unwrap().split('/').next().unwrap();
+    for list in [
+        format!("{down};{up}"),
+        format!("{down} {up}"),
+        format!("{down},\n{},", up.replace("amqp", "AMQP")),
+        format!("\"{down}; {up}\""),
+        format!("[\"{down}\", \"{up}\"]"),
+        format!("amqp://guest:guest@{down_host},{host}/{vhost}"),
+        format!("{down_host}, {host}"),
+    ] {
+        let from_file = serde_json::from_value(json!({ "urls": [list] })).unwrap();
+        for mut settings in [BrokerSettings::from(&list), from_file] {
+            settings.shuffle = false;
+            settings.vhost = (!list.contains(vhost)).then(|| vhost.to_owned());
+            connect(settings).await.queue_info("q").await.expect(&list);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_bad_url_gets_an_error_that_names_the_cause() {
     let url = refused_url();
     for (bad, cause) in [

@@ -1,4 +1,4 @@
-//! Users and policies.
+//! Users, limits and policies.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
@@ -62,6 +62,18 @@ impl Rabbit {
     /// Deletes a user, which also closes its connections.
     pub async fn delete_user(&self, name: &str) {
         self.api("DELETE", &format!("users/{}", escape(&self.user_name(name))), Value::Null).await;
+    }
+
+    /// Sets a user's `max-channels` or `max-connections`. A negative value lifts the limit.
+    pub async fn limit_user(&self, name: &str, limit: &str, value: i32) {
+        let path = format!("user-limits/{}/{limit}", escape(&self.user_name(name)));
+        self.api("PUT", &path, json!({ "value": value })).await;
+    }
+
+    /// Sets the virtual host's `max-connections` or `max-queues`. A negative value lifts the limit.
+    pub async fn limit_vhost(&self, limit: &str, value: i32) {
+        let path = format!("vhost-limits/{}/{limit}", self.vhost);
+        self.api("PUT", &path, json!({ "value": value })).await;
     }
 
     /// Sets a policy on the queues that match, as in
