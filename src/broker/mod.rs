@@ -1,12 +1,16 @@
 //! The handle that users start from.
 
+mod shutdown;
 mod topology;
 
 use std::{fmt, sync::Arc};
 
 use futures::Stream;
+use tokio::time::timeout_at;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+pub(crate) use self::shutdown::Participant;
+use self::shutdown::Shutdown;
 pub use self::topology::QueueInfo;
 use crate::{
     Error,
@@ -29,12 +33,14 @@ pub(crate) struct Shared {
     pub(crate) events: Events,
     /// Tells the running containers to stop.
     pub(crate) closing: CancellationToken,
+    /// The tasks that end once `closing` is cancelled, and that may send until then.
     pub(crate) containers: TaskTracker,
+    pub(crate) shutdown: Shutdown,
 }
 
 impl Broker {
-    /// Connects to a URL such as `amqp://user:password@host:5672/vhost`, to several with commas
-    /// between them, or by [`BrokerSettings`].
+    /// Connects to a URL such as `amqp://user:password@host:5672/vhost`, to a list of them,
+    /// or by [`BrokerSettings`].
     ///
     /// # Errors
     /// If a URL is not valid, no broker answers, or the login is refused. Set
@@ -53,6 +59,7 @@ impl Broker {
             events,
             closing: CancellationToken::new(),
             containers: TaskTracker::new(),
+            shutdown: Shutdown::new(&connector.settings),
         })))
     }
 
@@ -71,15 +78,24 @@ impl Broker {
         self.0.events.subscribe(self.0.admin.closed())
     }
 
-    /// Stops the containers gracefully, waits up to the [`timeout`](BrokerSettings::timeout) for
-    /// the sends that have begun, and closes every connection. It closes the clones of this handle
-    /// too.
+    /// Stops the containers gracefully, waits for the sends that have begun, and closes every
+    /// connection. It closes the clones of this handle too.
+    ///
+    /// All of that shares one deadline, the
+    /// [`shutdown_timeout`](BrokerSettings::shutdown_timeout), which counts from the first of the
+    /// stops that came just before. A broker that has gone silent adds up to 3 s.
     pub async fn close(&self) {
         let shared = &self.0;
+        let deadline = shared.shutdown.begin_close();
         shared.closing.cancel();
         shared.containers.close();
-        shared.containers.wait().await;
-        tokio::join!(shared.publishing.close(), shared.admin.close());
+        // A listener may send until its call ends, which is at the deadline at the latest.
+        let _ = timeout_at(deadline, shared.containers.wait()).await;
+        tokio::join!(
+            shared.containers.wait(),
+            shared.publishing.close(deadline),
+            shared.admin.close(),
+        );
     }
 }
 

@@ -67,7 +67,7 @@ impl ContainerGroup {
         self.stop_within(
             self.0
                 .iter()
-                .map(|container| container.settings().stop_timeout)
+                .map(|container| container.supervisor.stop_timeout())
                 .max()
                 .unwrap_or_default(),
         )
@@ -80,14 +80,16 @@ impl ContainerGroup {
         reports.into_iter().fold(StopReport::default(), StopReport::plus)
     }
 
-    /// Runs until `signal` resolves or any container is stopped, and then stops them all.
+    /// Runs until `signal` resolves or any container begins to stop, and then stops them all.
     ///
     /// # Errors
     /// As [`ListenerContainer::run_until`].
     pub async fn run_until(&self, signal: impl Future) -> Result<StopReport, Error> {
-        let any_stopped = async {
-            select_all(self.0.iter().map(|container| Box::pin(container.stopped()))).await.0
-        };
+        // Waiting for the end of that stop would put the others' deadline behind its own.
+        let stopping = self.0.iter().map(|container| {
+            Box::pin(container.supervisor.until(|run| run.is_none_or(|run| run.stopping)))
+        });
+        let any_stopped = async { select_all(stopping).await.0 };
         let cause = tokio::select! {
             _ = signal => Ok(()),
             cause = any_stopped, if !self.0.is_empty() => cause,

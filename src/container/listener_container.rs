@@ -49,7 +49,7 @@ use crate::{
 #[derive(Clone)]
 #[must_use = "dropping the container stops it"]
 pub struct ListenerContainer {
-    supervisor: Arc<Supervisor>,
+    pub(super) supervisor: Arc<Supervisor>,
     _orphan: Arc<DropGuard>,
 }
 
@@ -161,6 +161,7 @@ impl ListenerContainer {
         &self,
         Prepared { link, found, patience, stops }: Prepared,
     ) -> Result<(), Error> {
+        let shutdown = &self.supervisor.container.broker.0.shutdown;
         let launched = self.supervisor.change(|plan| {
             let pool = |queue: &Queue| {
                 let known = found.iter().find(|known| known.queue == *queue).cloned();
@@ -168,8 +169,10 @@ impl ListenerContainer {
                     || QueueContext::new(&self.supervisor.container, &link, queue.clone()).into();
                 Pool::new(known.unwrap_or_else(new), &self.supervisor.settings)
             };
-            let run = (plan.run.is_none() && plan.stops == stops)
-                .then(|| Run::new(Arc::clone(&link), plan.queues.iter().map(pool).collect()));
+            let run = (plan.run.is_none() && plan.stops == stops).then(|| {
+                let participant = shutdown.join(self.settings().stop_timeout);
+                Run::new(Arc::clone(&link), plan.queues.iter().map(pool).collect(), participant)
+            });
             run.map(|run| plan.run = Some(run)).is_some()
         });
         if launched {
@@ -212,12 +215,13 @@ impl ListenerContainer {
 
     /// Stops gracefully: running calls finish, their acks reach the broker, and the buffered
     /// messages go back to their queues. Calls that are still running after the
-    /// [`stop_timeout`](ContainerSettings::stop_timeout) are aborted.
+    /// [`stop_timeout`](ContainerSettings::stop_timeout), or a shorter
+    /// [`shutdown_timeout`](crate::BrokerSettings::shutdown_timeout), are aborted.
     ///
     /// The stop goes on if this future is dropped. A listener that awaits its own container's stop
     /// waits for itself until the deadline, so it should spawn the call.
     pub async fn stop(&self) -> StopReport {
-        self.stop_within(self.settings().stop_timeout).await
+        self.stop_within(self.supervisor.stop_timeout()).await
     }
 
     /// [Stops](Self::stop) with another limit. Of two limits, the earlier holds.
@@ -241,21 +245,9 @@ impl ListenerContainer {
     pub async fn run_until(&self, signal: impl Future) -> Result<StopReport, Error> {
         tokio::select! {
             _ = signal => {}
-            cause = self.stopped() => cause?,
+            cause = self.supervisor.until(|run| run.is_none()) => cause?,
         }
         Ok(self.stop().await)
-    }
-
-    pub(super) async fn stopped(&self) -> Result<(), Error> {
-        self.supervisor.wait_for(|plan| plan.run.is_none().then_some(())).await;
-        let container = &self.supervisor.container;
-        ensure!(
-            !container.broker.0.closing.is_cancelled(),
-            Closed,
-            "container {:?} stopped, because its broker handle was closed",
-            container.name
-        );
-        Ok(())
     }
 
     /// Stops taking messages until [`resume`](Self::resume), through any reconnect. Running calls
@@ -385,7 +377,7 @@ impl ListenerContainer {
         }
     }
 
-    pub(super) fn settings(&self) -> &ContainerSettings {
+    fn settings(&self) -> &ContainerSettings {
         &self.supervisor.settings
     }
 }

@@ -12,12 +12,13 @@ use tokio::{
 };
 
 use super::{
+    connections::OutageLog,
     ledger::Ledger,
     outgoing::{Answer, Outgoing},
 };
 use crate::{
     Error, ErrorKind,
-    amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox},
+    amqp::{Channel, ChannelEvent, ConsumeOptions, Inbox, Limit},
     connection::Link,
     message::{DIRECT_REPLY_TO, Destination, Message},
     util::{Backoff, after, lock},
@@ -38,11 +39,12 @@ pub(crate) struct ConfirmChannel {
     window: Arc<Semaphore>,
     commands: Mutex<Option<mpsc::UnboundedSender<Box<Outgoing>>>>,
     outage: Arc<Mutex<Option<Error>>>,
+    log: Option<Arc<OutageLog>>,
 }
 
 impl ConfirmChannel {
     /// A channel for `requests` also consumes their replies.
-    pub(super) fn new(link: &Arc<Link>, requests: bool) -> Self {
+    pub(super) fn new(link: &Arc<Link>, requests: bool, log: Option<&Arc<OutageLog>>) -> Self {
         let window = Arc::new(Semaphore::new(WINDOW_BYTES));
         Self {
             link: Arc::clone(link),
@@ -50,6 +52,7 @@ impl ConfirmChannel {
             window,
             commands: Mutex::default(),
             outage: Arc::default(),
+            log: log.cloned(),
         }
     }
 
@@ -128,6 +131,7 @@ impl ConfirmChannel {
         let task = ChannelTask {
             link,
             outage,
+            log: self.log.clone(),
             commands,
             sweep,
             ledger: Ledger::new(self.requests),
@@ -154,6 +158,7 @@ fn delay(link: &Link, outage: &Mutex<Option<Error>>) -> Error {
 struct ChannelTask {
     link: Arc<Link>,
     outage: Arc<Mutex<Option<Error>>>,
+    log: Option<Arc<OutageLog>>,
     commands: mpsc::UnboundedReceiver<Box<Outgoing>>,
     sweep: Interval,
     ledger: Ledger,
@@ -170,13 +175,18 @@ impl ChannelTask {
             }
             let (link, pause) =
                 (Arc::clone(&self.link), self.backoff.as_mut().map(Backoff::next_pause));
-            let cause = match self.meanwhile(open(&link, pause, requests)).await? {
-                Ok((channel, inbox)) => self.pump(&channel, inbox).await?,
-                Err(error) => error,
+            let (cause, is_outage) = match self.meanwhile(open(&link, pause, requests)).await? {
+                Ok((channel, inbox)) => {
+                    let cause = blameless(self.pump(&channel, inbox).await?);
+                    let lost = matches!(cause.kind(), ErrorKind::Connection | ErrorKind::Timeout);
+                    (cause, lost && !self.ledger.is_empty())
+                }
+                Err(error) => (error, true),
             };
             if self.ledger.channel_lost(&cause) {
-                self.backoff = None;
+                self.answered();
             } else {
+                self.log.iter().filter(|_| is_outage).for_each(|log| log.failed(&cause));
                 self.backoff.get_or_insert_default();
                 *lock(&self.outage) = Some(cause);
             }
@@ -198,7 +208,8 @@ impl ChannelTask {
     /// Publishes until the channel ends, and returns the cause.
     async fn pump(&mut self, channel: &Channel, mut inbox: Inbox) -> Option<Error> {
         *lock(&self.outage) = None;
-        let mut blocked_at = Instant::now();
+        let (mut blocked_at, link) = (Instant::now(), Arc::clone(&self.link));
+        let mut crowded = pin!(link.crowded.notified());
         loop {
             while let Some(event) = inbox.try_next() {
                 self.note(event);
@@ -237,6 +248,9 @@ impl ChannelTask {
                 },
                 outgoing = self.commands.recv() => self.ledger.push(outgoing?),
                 () = channel.drained(), if more => {}
+                () = &mut crowded, if self.ledger.is_empty() => {
+                    return Some(Error::new(ErrorKind::Connection, "an idle channel made room"));
+                }
             }
         }
     }
@@ -255,8 +269,15 @@ impl ChannelTask {
         written >= WRITE_BYTES
     }
 
+    /// The broker has answered for a message.
+    fn answered(&mut self) {
+        if self.backoff.take().is_some() {
+            self.log.iter().for_each(|log| log.recovered());
+        }
+    }
+
     fn note(&mut self, event: ChannelEvent) {
-        self.backoff = None;
+        self.answered();
         match event {
             ChannelEvent::Confirmed { tag, multiple, accepted } => {
                 self.ledger.confirmed(tag, multiple, accepted)
@@ -270,6 +291,11 @@ impl ChannelTask {
     fn expire(&mut self) {
         self.ledger.expire(Instant::now(), || delay(&self.link, &self.outage));
     }
+}
+
+/// No publish goes past a limit. Another channel did, and took the connection with it.
+fn blameless(cause: Error) -> Error {
+    if Limit::of(&cause).is_some() { cause.with_kind(ErrorKind::Connection) } else { cause }
 }
 
 async fn open(

@@ -4,20 +4,22 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Mutex, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use tokio::time::{Instant, timeout_at};
 use tokio_util::task::TaskTracker;
 
 use super::confirm_channel::ConfirmChannel;
 use crate::{
+    Error,
     amqp::OnBlocked,
     connection::{Connector, Link},
     message::Text,
-    telemetry::{Event, Events, SendMeters},
-    util::lock,
+    telemetry::{Event, Events, LogLimit, SendMeters},
+    util::{after, lock},
 };
 
 /// Beyond this many, idle request channels are closed.
@@ -31,7 +33,7 @@ pub(crate) struct PublishingConnections {
     pub(super) sends: ConfirmChannel,
     /// By exchange: a refused request closes its channel, and that channel's replies are lost.
     requests: Mutex<HashMap<Text, Arc<ConfirmChannel>>>,
-
+    outages: Arc<OutageLog>,
     /// The user's calls that have begun.
     pub(super) calls: TaskTracker,
     pub(super) timeout: Duration,
@@ -48,15 +50,19 @@ impl PublishingConnections {
                 tracing::warn!(reason, "the broker blocks publishing");
                 events.emit(Event::Blocked { reason: reason.to_owned() });
             }
-            None if blocked.fetch_sub(1, Relaxed) == 1 => events.emit(Event::Unblocked),
+            None if blocked.fetch_sub(1, Relaxed) == 1 => {
+                tracing::info!("the block on publishing has ended");
+                events.emit(Event::Unblocked);
+            }
             _ => {}
         });
         let link = |role| Arc::new(Link::new(connector, role).on_blocked(Arc::clone(&on_blocked)));
         let (user_link, container_link) = (link("publisher"), link("parking-and-replies"));
+        let outages = Arc::new(OutageLog::new());
         Self {
-            sends: ConfirmChannel::new(&user_link, false),
+            sends: ConfirmChannel::new(&user_link, false, Some(&outages)),
             requests: Mutex::default(),
-
+            outages,
             user_link,
             container_link,
             calls: TaskTracker::new(),
@@ -66,9 +72,9 @@ impl PublishingConnections {
     }
 
     /// A channel for copies or replies. Each queue has its own, so that a destination that refuses or
-    /// does not confirm holds up no other queue.
+    /// does not confirm holds up no other queue. The queue's own log reports its outages.
     pub(crate) fn container_channel(&self) -> ConfirmChannel {
-        ConfirmChannel::new(&self.container_link, false)
+        ConfirmChannel::new(&self.container_link, false, None)
     }
 
     pub(super) fn request_channel(&self, exchange: &Text) -> Arc<ConfirmChannel> {
@@ -79,11 +85,9 @@ impl PublishingConnections {
         if channels.len() >= KEPT_REQUEST_CHANNELS {
             channels.retain(|_, channel| Arc::strong_count(channel) > 1);
         }
-        Arc::clone(
-            channels
-                .entry(exchange.clone())
-                .or_insert_with(|| Arc::new(ConfirmChannel::new(&self.user_link, true))),
-        )
+        Arc::clone(channels.entry(exchange.clone()).or_insert_with(|| {
+            Arc::new(ConfirmChannel::new(&self.user_link, true, Some(&self.outages)))
+        }))
     }
 
     pub(super) fn meters(&self) -> &SendMeters {
@@ -96,9 +100,41 @@ impl PublishingConnections {
     }
 
     /// Refuses new calls, waits for those that have begun, and closes the connections.
-    pub(crate) async fn close(&self) {
+    pub(crate) async fn close(&self, deadline: Instant) {
         self.calls.close();
-        let _ = tokio::time::timeout(self.timeout, self.calls.wait()).await;
+        let deadline = deadline.min(after(Instant::now(), self.timeout));
+        if timeout_at(deadline, self.calls.wait()).await.is_err() {
+            let calls = self.calls.len();
+            tracing::warn!(calls, "closing before every send was answered; those calls fail");
+        }
         tokio::join!(self.user_link.close(), self.container_link.close());
+    }
+}
+
+/// Tells of an outage of the user's sends and requests once, however many channels meet it.
+pub(super) struct OutageLog {
+    /// A failure has been logged, and its end has not.
+    open: AtomicBool,
+    lines: LogLimit,
+}
+
+impl OutageLog {
+    fn new() -> Self {
+        Self { open: false.into(), lines: LogLimit::new("outages of the publisher", None) }
+    }
+
+    pub(super) fn failed(&self, cause: &Error) {
+        let error = cause.to_string();
+        if self.lines.admit_unless_repeated(&error) {
+            self.open.store(true, Relaxed);
+            tracing::warn!(error, "the publisher cannot send; sends wait until their timeout");
+        }
+    }
+
+    pub(super) fn recovered(&self) {
+        if self.open.swap(false, Relaxed) {
+            self.lines.forget();
+            tracing::info!("the publisher is sending again");
+        }
     }
 }

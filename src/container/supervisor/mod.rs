@@ -20,11 +20,13 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::pool::Pool;
 use super::{ContainerSettings, StopReport};
 use crate::{
-    ErrorKind,
+    Error, ErrorKind,
+    broker::Participant,
     connection::Link,
     consumer::{ContainerContext, QueueContext},
+    error::ensure,
     topology::Queue,
-    util::{after, lock},
+    util::lock,
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -48,16 +50,18 @@ pub(super) struct Run {
     pub(super) removals: Vec<(Arc<QueueContext>, oneshot::Sender<StopReport>)>,
     pub(super) stopping: bool,
     report: StopReport,
+    participant: Participant,
 }
 
 impl Run {
-    pub(super) fn new(link: Arc<Link>, pools: Vec<Pool>) -> Self {
-        Self { link, pools, removals: Vec::new(), stopping: false, report: StopReport::default() }
+    pub(super) fn new(link: Arc<Link>, pools: Vec<Pool>, participant: Participant) -> Self {
+        let (removals, report) = Default::default();
+        Self { link, pools, removals, stopping: false, report, participant }
     }
 
     pub(super) fn stop_within(&mut self, limit: Duration) {
         self.stopping = true;
-        let deadline = after(Instant::now(), limit);
+        let deadline = self.participant.stop_within(limit);
         self.pools.iter_mut().for_each(|pool| pool.stop_by(deadline));
     }
 }
@@ -86,6 +90,23 @@ impl Supervisor {
             }
             changed.await;
         }
+    }
+
+    /// Waits until the run is as far as `ended` asks. It fails if the broker handle is closed.
+    pub(super) async fn until(&self, ended: fn(Option<&Run>) -> bool) -> Result<(), Error> {
+        self.wait_for(|plan| ended(plan.run.as_ref()).then_some(())).await;
+        ensure!(
+            !self.container.broker.0.closing.is_cancelled(),
+            Closed,
+            "container {:?} stopped, because its broker handle was closed",
+            self.container.name
+        );
+        Ok(())
+    }
+
+    /// What a stop gets unless it is given a limit of its own.
+    pub(super) fn stop_timeout(&self) -> Duration {
+        self.container.broker.0.shutdown.cap(self.settings.stop_timeout)
     }
 
     /// Starts the task for a run that is in the plan.
@@ -124,7 +145,7 @@ impl Supervisor {
                 Some((queue, backlog)) = probes.next() => drop(backlogged.insert(queue, backlog)),
                 () = unwanted, if !told_to_stop => {
                     told_to_stop = true;
-                    let limit = self.settings.stop_timeout;
+                    let limit = self.stop_timeout();
                     self.change(|plan| plan.run.as_mut().map(|run| run.stop_within(limit)));
                 }
             }

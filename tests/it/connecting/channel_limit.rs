@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use harness::{PATIENCE, Rabbit, within};
-use rabbit_listener::{ErrorKind, Queue};
+use rabbit_listener::{Destination, ErrorKind, Message, Queue};
 
 use crate::{
     support::{builder, connect},
@@ -23,6 +23,18 @@ async fn calls_beyond_the_limit_wait_for_a_channel_even_when_the_broker_closes_s
     });
     join_all(calls).await;
     assert_eq!(proxy.total_connections(), 1);
+}
+
+#[tokio::test]
+async fn a_publishers_idle_channels_make_room_for_one_that_is_needed() {
+    let rabbit = Rabbit::shared().await;
+    let publisher = connect(format!("{}?channel_max=2", rabbit.url())).await.publisher();
+    // Requests keep a channel for each exchange.
+    for exchange in ["amq.direct", "amq.fanout", "amq.topic", "amq.headers"] {
+        let reply = publisher.request(Destination::exchange(exchange, "key"), Message::text(""));
+        assert_fails(reply.await, ErrorKind::Unroutable, "no queue takes the message");
+    }
+    publisher.send(Destination::topic("t"), Message::text("")).await.unwrap();
 }
 
 #[tokio::test]

@@ -1,9 +1,12 @@
-//! URLs, failover, TLS, credentials, and what a connection withstands.
+//! URLs, failover, TLS, credentials, limits, logs, shutting down, and what a connection withstands.
 
 mod blocked_threads;
 mod channel_limit;
 mod credentials;
 mod failover;
+mod limits;
+mod logging;
+mod shutdown;
 #[cfg(any(feature = "aws-lc-rs", feature = "ring"))]
 mod tls;
 mod urls;
