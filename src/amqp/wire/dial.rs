@@ -4,12 +4,16 @@ use std::{fmt, io, time::Duration};
 
 use futures::future::select_ok;
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, lookup_host},
     time::sleep,
 };
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::{fault, socket::Reader, stand_in::Direct, tls::TlsConnector, write_buffer::Writer};
+use super::{
+    fault, frames::PROTOCOL_HEADER, socket::Reader, stand_in::Direct, tls::TlsConnector,
+    write_buffer::Writer,
+};
 use crate::{Error, ErrorKind};
 
 /// A broker's host and port.
@@ -48,8 +52,25 @@ async fn connect(endpoint: &Endpoint) -> io::Result<TcpStream> {
     Ok(select_ok(attempts).await?.0)
 }
 
-/// Connects, and does the TLS handshake if there is to be one.
+/// Connects, sends the protocol header, and waits for the start of an answer. A load balancer with
+/// no broker behind it accepts connections too, and those should cost no threads and no log line.
 pub(in crate::amqp) async fn dial(
+    endpoint: &Endpoint,
+    tls: Option<&TlsConnector>,
+) -> Result<(Reader, Writer), Error> {
+    let (mut reader, mut writer) = open_stream(endpoint, tls).await?;
+    let mut first = [0];
+    let greeting = async {
+        writer.write_all(PROTOCOL_HEADER).await?;
+        writer.flush().await?;
+        reader.read(&mut first).await
+    };
+    fault::check_read(greeting.await)?;
+    Ok((Box::new(io::Cursor::new(first).chain(reader)), writer))
+}
+
+/// Connects, and does the TLS handshake if there is to be one.
+async fn open_stream(
     endpoint: &Endpoint,
     tls: Option<&TlsConnector>,
 ) -> Result<(Reader, Writer), Error> {

@@ -48,6 +48,15 @@ fn classify(code: u16, text: &str) -> (ErrorKind, Option<&'static str>) {
     (kind, advice)
 }
 
+/// Fails unless a read from the socket gave bytes.
+pub(super) fn check_read(read: std::io::Result<usize>) -> Result<(), Error> {
+    match read {
+        Ok(0) => Err(Error::new(ErrorKind::Connection, "the broker closed the socket")),
+        Ok(_) => Ok(()),
+        Err(error) => Err(from_io("the connection was lost", error)),
+    }
+}
+
 pub(in crate::amqp) fn from_io(what: impl std::fmt::Display, error: std::io::Error) -> Error {
     let is_tls = error.get_ref().is_some_and(|cause| cause.is::<tokio_rustls::rustls::Error>());
     Error::caused(if is_tls { ErrorKind::Tls } else { ErrorKind::Connection }, what, error)

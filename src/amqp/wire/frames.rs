@@ -15,6 +15,7 @@ pub(in crate::amqp) const METHOD: u8 = 1;
 pub(in crate::amqp) const HEADER: u8 = 2;
 pub(in crate::amqp) const BODY: u8 = 3;
 pub(in crate::amqp) const END: u8 = 0xCE;
+pub(in crate::amqp) const PROTOCOL_HEADER: &[u8] = b"AMQP\0\0\x09\x01";
 pub(in crate::amqp) const HEARTBEAT_FRAME: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, END];
 
 /// The type, channel and length in front of a payload.

@@ -12,7 +12,7 @@ use std::{
 use bytes::{Buf, BytesMut};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf},
-    sync::mpsc,
+    sync::{Notify, mpsc},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
@@ -21,7 +21,7 @@ use super::{
     budget::Budget,
     ceilings::Ceilings,
     fault,
-    frames::{HEARTBEAT_FRAME, frame_length, method_of, put_close_ok},
+    frames::{HEARTBEAT_FRAME, PROTOCOL_HEADER, frame_length, method_of, put_close_ok},
     guard::{ChannelEvent, Guard, Sink},
     io_thread::IoThread,
     roster::{Relay, Roster},
@@ -36,7 +36,6 @@ pub(in crate::amqp) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub(crate) type OnBlocked = Arc<dyn Fn(Option<&str>) + Send + Sync>;
 
 const READ_SIZE: usize = 64 << 10;
-const PROTOCOL_HEADER: usize = 8;
 /// How long a dropped connection has to say goodbye.
 const LINGER: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(500);
@@ -103,6 +102,8 @@ pub(in crate::amqp) struct Socket {
     blocked: Mutex<Option<String>>,
     on_blocked: OnBlocked,
     heard: AtomicBool,
+    /// lapin takes the broker's greeting only once it has written its own.
+    lapin_listens: Notify,
 }
 
 impl Socket {
@@ -126,6 +127,7 @@ impl Socket {
             blocked: Mutex::default(),
             on_blocked,
             heard: AtomicBool::new(true),
+            lapin_listens: Notify::new(),
         });
         let (ours, lapins) = tokio::io::duplex(READ_SIZE);
         let (from_lapin, to_lapin) = tokio::io::split(ours);
@@ -182,13 +184,13 @@ impl Socket {
 
     async fn read_broker(&self, mut reader: Reader, lapin: &ToLapin) -> Error {
         let (mut guard, mut buffer, mut forward) = (Guard::default(), BytesMut::new(), Vec::new());
+        self.lapin_listens.notified().await;
         loop {
             buffer.reserve(READ_SIZE);
-            match reader.read_buf(&mut buffer).await {
-                Ok(0) => return Error::new(ErrorKind::Connection, "the broker closed the socket"),
-                Ok(_) => self.heard.store(true, Relaxed),
-                Err(error) => return fault::from_io("the connection was lost", error),
+            if let Err(cause) = fault::check_read(reader.read_buf(&mut buffer).await) {
+                return cause;
             }
+            self.heard.store(true, Relaxed);
             let fed = guard.feed(
                 &buffer,
                 &mut Dispatch {
@@ -216,14 +218,14 @@ impl Socket {
     /// Passes on whole frames only, so that ours can go between them.
     async fn read_lapin(&self, mut lapin: ReadHalf<DuplexStream>, to_lapin: &ToLapin) -> Error {
         let (mut buffer, mut answers) = (BytesMut::new(), BytesMut::new());
-        let mut header = Some(PROTOCOL_HEADER);
+        // The broker has had its header from us.
+        if lapin.read_exact(&mut [0; PROTOCOL_HEADER.len()]).await.is_ok() {
+            self.lapin_listens.notify_one();
+        }
         while lapin.read_buf(&mut buffer).await.is_ok_and(|read| read > 0) {
-            while let Some(length) =
-                header.or_else(|| frame_length(&buffer)).filter(|&n| n <= buffer.len())
-            {
+            while let Some(length) = frame_length(&buffer).filter(|&n| n <= buffer.len()) {
                 self.relay(&buffer[..length], &mut answers);
                 buffer.advance(length);
-                header = None;
             }
             if !answers.is_empty() {
                 to_lapin.write(&answers.split()).await;

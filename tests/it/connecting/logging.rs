@@ -10,6 +10,9 @@ use crate::{
     telemetry::process::own_process,
 };
 
+/// lapin opens it for each connection, before we can step in.
+const LAPINS_SPAN: &str = "tracing::span: io_loop;";
+
 #[derive(Clone)]
 struct Logger(Seen<(Level, String)>);
 
@@ -33,10 +36,10 @@ impl Logger {
         logger
     }
 
-    /// At `INFO` and above, without the span that lapin opens before we can step in.
+    /// At `INFO` and above, without lapin's span.
     fn lines(&self) -> Vec<String> {
         let lines = self.0.all().into_iter().filter(|(level, _)| *level <= Level::Info);
-        lines.map(|(_, line)| line).filter(|line| line != "tracing::span: io_loop;").collect()
+        lines.map(|(_, line)| line).filter(|line| line != LAPINS_SPAN).collect()
     }
 
     fn count(&self, text: &str) -> usize {
@@ -99,6 +102,8 @@ async fn an_outage_takes_a_few_lines_which_are_all_ours() {
     assert!(logger.count("not being consumed") > 0, "{lines:#?}");
     assert!(lines.iter().all(|line| line.starts_with("rabbit_listener::")), "{lines:#?}");
     assert!(lines.len() <= 20, "{lines:#?}");
+    let spans = logger.0.all().into_iter().filter(|(_, line)| line == LAPINS_SPAN).count();
+    assert_eq!(spans, proxy.received("connection.start").len(), "a failed attempt adds none");
 }
 
 #[tokio::test]
@@ -109,9 +114,11 @@ async fn a_failed_handshake_logs_nothing_and_no_level_shows_a_password() {
     let mut settings = BrokerSettings::from(proxy.url());
     settings.password = Some(SECRET.into());
     Broker::connect(settings.clone()).await.unwrap_err();
-    proxy.silence_new();
-    settings.connect_timeout = ms(200);
+    let stalled = proxy.stall_before_receiving("connection.tune");
+    settings.connect_timeout = ms(1000);
+    settings.password = None;
     Broker::connect(settings).await.unwrap_err();
+    stalled.fired().await;
 
     assert_eq!(logger.last_lines().await, [""; 0]);
     let as_numbers = format!("{:?}", SECRET.as_bytes());
