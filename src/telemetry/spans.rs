@@ -2,12 +2,17 @@
 
 use std::ops::Deref;
 
-use tracing::{Span, Value, field::Empty, info_span};
+use tracing::{Span, Value, field::Empty, info_span, level_filters::LevelFilter};
 
 use super::propagation::{adopt, set_attribute};
 use crate::message::{Destination, Message};
 
 const BODY_SIZE: &str = "messaging.message.body.size";
+
+/// With no subscriber, tracing would work out a span's fields and give them to `log` as a line.
+fn unheard() -> bool {
+    LevelFilter::current() < LevelFilter::INFO
+}
 
 /// The span of one attempt at a delivery.
 ///
@@ -90,6 +95,9 @@ pub(crate) fn process_span(
     message: &Message,
     attempt: u32,
 ) -> ProcessSpan {
+    if unheard() {
+        return ProcessSpan { span: Span::none(), pending: None };
+    }
     let span = info_span!(
         target: "rabbit_listener::span",
         parent: None,
@@ -126,6 +134,9 @@ pub(crate) fn process_span(
 
 /// No line is logged inside it, so it has all its fields from the start.
 pub(crate) fn send_span(destination: &Destination, message: &Message) -> Span {
+    if unheard() {
+        return Span::none();
+    }
     // A routing key can be different for each message, and a span's name should not be.
     let name = destination.queue_name().unwrap_or(destination.exchange_name());
     info_span!(

@@ -120,7 +120,7 @@ impl Queue {
     }
 
     /// Delivers higher priorities first. A quorum queue needs no argument for that: from RabbitMQ
-    /// 4.0 on, it favours expedited messages.
+    /// 4.0 on, it favours expedited messages, and from 4.3 on any higher priority, strictly.
     pub fn priorities(self) -> Self {
         match self.kind {
             Kind::Quorum => self,

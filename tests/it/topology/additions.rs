@@ -44,7 +44,7 @@ async fn a_queue_of_the_first_release_keeps_its_arguments_and_its_messages() {
 }
 
 #[tokio::test]
-async fn parking_and_delay_queues_are_declared_as_the_first_release_declares_them() {
+async fn parking_and_delay_queues_do_not_get_the_additions() {
     let (rabbit, broker) = setup().await;
     let container = builder(&broker)
         .queue(Queue::quorum("q"))
@@ -54,7 +54,9 @@ async fn parking_and_delay_queues_are_declared_as_the_first_release_declares_the
     rabbit.publish("q", "1").await;
     eventually("it is parked", || async { rabbit.ready("q.dlq").await == 1 }).await;
 
-    let parking = json!({ "x-queue-type": "quorum", "x-delivery-limit": 2_147_483_647 });
+    let parking = json!({
+        "x-queue-type": "quorum", "x-delivery-limit": 2_147_483_647, "x-overflow": "reject-publish",
+    });
     let delay = json!({
         "x-queue-type": "quorum", "x-message-ttl": 10, "x-overflow": "reject-publish",
         "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "q",
