@@ -103,10 +103,11 @@ async fn an_address_is_worked_out_once() {
 async fn a_user_who_may_write_only_to_the_reply_exchange_is_refused_once() {
     let rabbit = Rabbit::shared().await;
     let proxy = rabbit.proxy();
-    let permissions = Permissions { write: r"^amq\.fanout$", ..Permissions::ALL };
-    let url = rabbit.add_user("narrow", "secret", permissions).await.url;
+    let url = rabbit.add_user("narrow", "secret", Permissions::ALL).await.url;
     let url = url.replace(&rabbit.address().to_string(), &proxy.address().to_string());
     let _container = echo(&rabbit, &connect(url).await).await;
+    let permissions = Permissions { write: r"^amq\.fanout$", ..Permissions::ALL };
+    rabbit.set_permissions("narrow", permissions).await;
     rabbit.declare_classic("answers").await;
     rabbit.bind("answers", "amq.fanout", "").await;
     for key in 0..5 {
