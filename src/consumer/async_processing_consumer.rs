@@ -166,9 +166,7 @@ impl AsyncProcessingConsumer {
             Notice::Stalled { cause, continuing } => _ = log.stalled(&cause, continuing),
             Notice::Slowed(cause) => log.slowed(&cause),
             Notice::Waiting { what, wait, error } => log.waiting(what, wait, &error),
-            Notice::CircuitOpen(error) => {
-                log.circuit_open(&error, self.context.gate.has_outage(now));
-            }
+            Notice::Failing(cause) => log.failing(&cause, self.context.gate.has_outage(now)),
             Notice::Dropped { delivery, attempts, error, settlement } => {
                 let discarded = settlement == Settlement::Ack;
                 let fate = if discarded { Fate::Discarded } else { Fate::Rejected };

@@ -88,19 +88,20 @@ impl QueueLog {
 
     /// Records and logs why no call starts for a while.
     pub(super) fn waiting(&self, what: &str, wait: Duration, error: &str) {
-        if self.waits.admit_unless_repeated(what) {
+        // A wait that is much longer than the one before is news.
+        let magnitude = wait.as_millis().checked_ilog(4);
+        if self.waits.admit_unless_repeated(&format!("{what} {magnitude:?}")) {
             tracing::warn!(queue = self.queue, ?wait, error, "{what}");
         }
         self.record(&format!("{what} for {wait:?}: {error}"), false);
     }
 
-    /// The circuit is open, which is reported if it stays so.
-    pub(super) fn circuit_open(&self, error: &str, lasting: bool) {
-        let cause = format!("the circuit breaker is open: {error}");
+    /// Calls fail in a row, which is logged if it lasts.
+    pub(super) fn failing(&self, cause: &str, lasting: bool) {
         if lasting {
-            self.stalled(&cause, true);
+            self.stalled(cause, true);
         } else {
-            self.record(&cause, false);
+            self.record(cause, false);
         }
     }
 

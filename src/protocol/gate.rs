@@ -57,14 +57,12 @@ impl Gate {
         if self.is_calm() { None } else { self.breaker(change) }
     }
 
-    pub(super) fn circuit_open(&self) -> bool {
+    pub(crate) fn circuit_open(&self) -> bool {
         self.troubled_breaker(|breaker| breaker.is_open()) == Some(true)
     }
 
-    /// Whether the circuit has been open for long enough to report.
     pub(crate) fn has_outage(&self, now: Instant) -> bool {
-        let from = self.troubled_breaker(|breaker| breaker.outage_from());
-        from.flatten().is_some_and(|from| from <= now)
+        self.troubled_breaker(|breaker| breaker.has_outage(now)) == Some(true)
     }
 
     pub(super) fn throttle(&self, until: Instant) {

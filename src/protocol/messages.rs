@@ -201,8 +201,8 @@ pub(crate) enum Notice {
     Slowed(String),
     /// No call starts for a while, because of a failure.
     Waiting { what: &'static str, wait: Duration, error: String },
-    /// A call has failed with this error, and the circuit is open.
-    CircuitOpen(String),
+    /// A call has failed, and an outage may be the cause.
+    Failing(String),
     /// A message has failed and is gone, with no copy kept.
     Dropped { delivery: Delivery, attempts: u32, error: String, settlement: Settlement },
 }

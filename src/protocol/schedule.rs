@@ -45,8 +45,8 @@ pub(super) struct Schedule<T> {
     /// Waiting for a retry, with when it is due. They are sorted by that unless `serial`, and then
     /// by arrival.
     retries: BTreeMap<(Option<Instant>, u64), (Instant, T)>,
-    /// The place of the retry that was last taken, which it gets back if it fails again.
-    retrying: Option<u64>,
+    /// The places of the retries that were last taken, which they get back if they fail again.
+    retrying: VecDeque<u64>,
     retries_added: u64,
     /// The keys that are owned, with the deliveries that wait for each.
     keys: HashMap<Key, VecDeque<T>>,
@@ -58,7 +58,7 @@ impl<T: Keyed> Schedule<T> {
             serial,
             ready: VecDeque::new(),
             retries: BTreeMap::new(),
-            retrying: None,
+            retrying: VecDeque::new(),
             retries_added: 0,
             keys: HashMap::new(),
         }
@@ -88,7 +88,7 @@ impl<T: Keyed> Schedule<T> {
 
     pub(super) fn retry_at(&mut self, delivery: T, due: Instant) {
         self.retries_added += 1;
-        let place = self.retrying.take().filter(|_| self.serial).unwrap_or(self.retries_added);
+        let place = self.retrying.pop_front().filter(|_| self.serial).unwrap_or(self.retries_added);
         self.retries.insert(((!self.serial).then_some(due), place), (due, delivery));
     }
 
@@ -106,14 +106,17 @@ impl<T: Keyed> Schedule<T> {
         self.retries.first_key_value().map(|(_, (due, _))| *due)
     }
 
-    pub(super) fn peek_retry(&self) -> Option<&T> {
-        self.retries.first_key_value().map(|(_, (_, delivery))| delivery)
+    pub(super) fn retries(&self) -> impl Iterator<Item = &T> {
+        self.retries.values().map(|(_, delivery)| delivery)
     }
 
-    pub(super) fn take_retry(&mut self) -> Option<T> {
-        let ((_, place), (_, delivery)) = self.retries.pop_first()?;
-        self.retrying = Some(place);
-        Some(delivery)
+    pub(super) fn take_retries(&mut self, most: usize) -> impl Iterator<Item = T> {
+        self.retrying.clear();
+        (0..most).map_while(|_| {
+            let ((_, place), (_, delivery)) = self.retries.pop_first()?;
+            self.retrying.push_back(place);
+            Some(delivery)
+        })
     }
 
     /// Whether a retry keeps the deliveries that are ready from starting.
@@ -143,7 +146,7 @@ impl<T: Keyed> Schedule<T> {
         for key in drained[..owners].iter().filter_map(T::key) {
             self.keys.remove(key);
         }
-        self.retrying = None;
+        self.retrying.clear();
         drained
     }
 }
@@ -192,7 +195,7 @@ mod tests {
                         next += 1;
                     }
                     15..23 => started = schedule.take_ready(1).next(),
-                    23..28 => started = schedule.take_retry(),
+                    23..28 => started = schedule.take_retries(1).next(),
                     _ if !running.is_empty() => {
                         let delivery = running.swap_remove(random.usize(..running.len()));
                         if delivery.channel == channel && random.u8(..4) == 0 {
@@ -224,11 +227,12 @@ mod tests {
         (0..3).for_each(|number| {
             schedule.retry_at(Numbered { number, key: Key::of(0), channel: 0 }, now)
         });
-        let first = schedule.take_retry().unwrap();
+        let first = schedule.take_retries(1).next().unwrap();
         schedule.retry_at(first, later);
         assert_eq!(schedule.next_retry(), Some(later));
-        let order: Vec<_> =
-            std::iter::from_fn(|| schedule.take_retry()).map(|delivery| delivery.number).collect();
+        let order: Vec<_> = std::iter::from_fn(|| schedule.take_retries(1).next())
+            .map(|delivery| delivery.number)
+            .collect();
         assert_eq!(order, [0, 1, 2]);
     }
 

@@ -51,6 +51,8 @@ pub(crate) struct Unsettled {
     pub(super) convicted: bool,
     /// Its latest call ran alone in the process, and failed.
     pub(super) failed_alone: bool,
+    /// Its batch had to wait through no fault of its own, and is to be called again as a batch.
+    pub(super) batched: bool,
     pub(super) failures: Option<Box<Failures>>,
     pub(super) key: Option<Key>,
     /// Only a large or unpacked message has this.
@@ -102,6 +104,7 @@ impl Unsettled {
             fragment: false,
             convicted: false,
             failed_alone: false,
+            batched: false,
             failures: None,
             key: None,
             storage,

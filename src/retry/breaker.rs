@@ -11,15 +11,20 @@ use tokio::time::Instant;
 
 use crate::{Error, error::ensure, lenient, util::after};
 
-/// The pause between probes is this part of the time that the circuit has been open.
+/// The pause between retries is this part of the time that the circuit has been open.
 const PROBE_PART: u32 = 4;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// Untried messages go this many times as often as retries at their slowest, to get past a long run
+/// of bad ones. A worker holds each that fails, so its prefetch ends that.
+const UNTRIED_PER_RETRY: u32 = 20;
+/// Failed calls in a row that have taken this long are reported before the circuit opens.
+const SLOW_FAILURES: Duration = Duration::from_secs(2);
 /// A circuit that closes again sooner than this was opened by a few bad messages.
 const LASTING: Duration = Duration::from_millis(500);
 /// The first messages are given up on this far apart, and later ones after a further fifth of the
 /// time that the circuit has been open.
 const PATIENCE: Duration = Duration::from_secs(8);
-const FIRST_GIVEN_UP: u32 = 9;
+const FIRST_GIVEN_UP: u32 = 10;
 const MOST_PATIENCE: Duration = Duration::from_secs(300);
 
 /// Keeps a queue's backlog from being parked while something that every call needs is down. Each
@@ -52,8 +57,8 @@ impl Default for CircuitBreaker {
 
 impl CircuitBreaker {
     /// Opens after `failures` failed calls in a row, retries included. Choose more than one message
-    /// can fail by itself, which is 4 by default. Probes start 100 ms apart, and slow down to
-    /// `probe_every`.
+    /// can fail by itself, which is 4 by default. Retries then start 100 ms apart, and slow down
+    /// to `probe_every`. Messages that have not been tried go up to 20 times as often.
     pub fn new(failures: u32, probe_every: Duration) -> Self {
         Self { failures, probe_every }
     }
@@ -110,6 +115,8 @@ pub(crate) enum Verdict {
 pub(crate) struct Breaker {
     settings: CircuitBreaker,
     streak: u32,
+    /// How long those calls took.
+    wasted: Duration,
     open: Option<Open>,
     latest_failure: Option<Instant>,
     /// The latest start of a call that has succeeded.
@@ -127,21 +134,27 @@ struct Open {
 
 impl Breaker {
     pub(crate) fn new(settings: CircuitBreaker) -> Self {
-        Self { settings, streak: 0, open: None, latest_failure: None, worked_at: None }
+        let (streak, wasted, open, latest_failure, worked_at) = Default::default();
+        Self { settings, streak, wasted, open, latest_failure, worked_at }
     }
 
     /// Whether another success would change nothing.
     pub(crate) fn is_calm(&self) -> bool {
-        self.streak == 0 && self.worked_at >= self.latest_failure
+        self.streak == 0 && self.wasted.is_zero() && self.worked_at >= self.latest_failure
     }
 
     pub(crate) fn is_open(&self) -> bool {
         self.open.is_some()
     }
 
-    /// From when on the open circuit is worth reporting.
-    pub(crate) fn outage_from(&self) -> Option<Instant> {
-        self.open.as_ref().map(|open| open.since + LASTING)
+    /// Whether the failures have gone on for long enough to report.
+    pub(crate) fn has_outage(&self, now: Instant) -> bool {
+        // It lasts for as long as the next failure can be expected to take.
+        let slow = |latest| now < after(latest, self.wasted.saturating_add(SLOW_FAILURES));
+        self.open.as_ref().is_some_and(|open| now >= open.since + LASTING)
+            || (self.streak > 1
+                && self.wasted >= SLOW_FAILURES
+                && self.latest_failure.is_some_and(slow))
     }
 
     /// When the next such call may start, if the circuit is open.
@@ -151,8 +164,12 @@ impl Breaker {
 
     pub(crate) fn called(&mut self, attempt: Attempt, now: Instant) {
         if let Some(open) = &mut self.open {
-            let pause = ((now - open.since) / PROBE_PART).max(SHORTEST_PAUSE);
-            open.next_probe[attempt as usize] = after(now, pause.min(self.settings.probe_every));
+            let longest = self.settings.probe_every;
+            let pause = match attempt {
+                Attempt::First => longest / UNTRIED_PER_RETRY,
+                Attempt::Retry => (now - open.since) / PROBE_PART,
+            };
+            open.next_probe[attempt as usize] = after(now, pause.max(SHORTEST_PAUSE).min(longest));
         }
     }
 
@@ -162,8 +179,13 @@ impl Breaker {
     }
 
     pub(crate) fn succeeded(&mut self, started: Instant) {
-        (self.streak, self.open) = (0, None);
+        (self.streak, self.wasted, self.open) = (0, Duration::ZERO, None);
         self.worked_at = self.worked_at.max(Some(started));
+    }
+
+    /// A call has taken this long to fail.
+    pub(crate) fn wasted(&mut self, took: Duration) {
+        self.wasted = self.wasted.saturating_add(took);
     }
 
     /// The message has been failing `since`.
@@ -223,7 +245,7 @@ mod tests {
         let mut breaker = Breaker::new(CircuitBreaker::default());
         let given_up = outage(&mut breaker, Instant::now(), Duration::from_secs(3600));
         let within = |seconds| given_up.iter().filter(|at| at.as_secs() < seconds).count();
-        assert_eq!([60, 80, 600, 3600].map(within), [8, 10, 21, 33]);
+        assert_eq!([60, 80, 600, 3600].map(within), [8, 10, 22, 34]);
     }
 
     proptest! {

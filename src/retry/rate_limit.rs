@@ -15,8 +15,10 @@ use crate::{
     util::{after, lock},
 };
 
-/// A call may start this part of the period early, to make up for one that a timer made late.
+/// A call may start this part of the period early, up to the most, to make up for one that a timer
+/// made late.
 const SLACK_PART: u32 = 100;
+const MOST_SLACK: Duration = Duration::from_millis(10);
 
 /// Limits how often listener calls start, retries included, **in this process**. Three replicas with
 /// the same limit make three times as many calls.
@@ -65,7 +67,7 @@ impl Rate {
     }
 
     fn slack(self) -> Duration {
-        self.period / SLACK_PART
+        MOST_SLACK.min(self.period / SLACK_PART)
     }
 
     /// The slack is part of it, so that no period has a call too many.
@@ -211,6 +213,15 @@ mod tests {
         assert!(limit.set(0, SECOND).is_err() && limit.take(&mut turn, now + SECOND).is_err());
         limit.set(10, SECOND).unwrap();
         assert!(limit.take(&mut turn, now + SECOND).is_ok());
+    }
+
+    #[test]
+    fn a_long_period_starts_with_no_burst() {
+        for (calls, period) in [(10_000, 86_400 * SECOND), (1, Duration::MAX)] {
+            let (limit, now, mut turn) = (RateLimit::new(calls, period), Instant::now(), None);
+            assert!(limit.take(&mut turn, now).is_ok());
+            assert!(limit.take(&mut turn, now).unwrap_err() > now + 8 * SECOND);
+        }
     }
 
     #[test]

@@ -221,7 +221,7 @@ impl Pool {
         })
     }
 
-    /// An open circuit with no message to probe with is no longer known to be an outage.
+    /// With no message to probe with, an outage is no longer known to last.
     fn has_outage(&self, now: Instant) -> bool {
         self.context.gate.has_outage(now) && self.total(|status| status.held.load(Relaxed)) > 0
     }
@@ -232,7 +232,8 @@ impl Pool {
 
     /// Logs the start of an outage, which may come between two probes, and the end of any stall.
     fn watch_stalls(&mut self, now: Instant) {
-        let stalled = self.is_stalled(now);
+        // Only a success ends an outage, and not the parking of the last message that failed.
+        let stalled = self.is_stalled(now) || (self.stalled && self.context.gate.circuit_open());
         match (std::mem::replace(&mut self.stalled, stalled), stalled) {
             (false, true) if self.has_outage(now) => self.context.log.still_stalled(),
             (true, false) if self.staying().count() > 0 && self.subscribed() > 0 => {

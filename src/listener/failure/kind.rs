@@ -47,7 +47,7 @@ impl Action {
     }
 
     /// Whether it says nothing against the message, and so holds for every item of a batch.
-    pub(super) fn is_blameless(self) -> bool {
+    pub(crate) fn is_blameless(self) -> bool {
         matches!(self, Self::Unavailable | Self::Throttled(_))
     }
 

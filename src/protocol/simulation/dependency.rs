@@ -63,7 +63,7 @@ impl Scenario {
             (self.dependency.calm, self.dependency.rate) = (true, None);
             self.faults.clear();
             self.replicas = self.replicas.min(3);
-            let takes = Duration::from_millis(pick(random, &[0, 1, 20, 200]));
+            let takes = Duration::from_millis(pick(random, &[0, 1, 20, 200, 1000]));
             let (sent, behaviour) = (Time::ZERO, Behaviour::Healthy);
             let message = Message { sent, takes, behaviour, large: false, inherited: false };
             self.messages = vec![message; pick(random, &[60, 60, 300])];

@@ -46,7 +46,7 @@ impl Worker {
                 }
             };
             let mut batch: SmallVec<[Unsettled; 1]> = if retry {
-                self.schedule.take_retry().into_iter().collect()
+                self.take_retries(care)
             } else {
                 self.schedule.take_ready(if care == Care::None { size } else { 1 }).collect()
             };
@@ -60,6 +60,13 @@ impl Worker {
         false
     }
 
+    fn take_retries(&mut self, care: Care) -> SmallVec<[Unsettled; 1]> {
+        let together = |one: &&Unsettled| one.batched && self.care(one) == Some(Care::None);
+        let size =
+            self.schedule.retries().take(self.rules.call_size()).take_while(together).count();
+        self.schedule.take_retries(if care == Care::None { size.max(1) } else { 1 }).collect()
+    }
+
     /// If the next such call may start, the care that it needs.
     fn admit(&mut self, attempt: Attempt, size: usize, now: Instant) -> Option<Care> {
         let care = self.care_of_next(attempt, size).filter(|care| match care {
@@ -67,6 +74,9 @@ impl Worker {
             Care::Singly => self.slots.is_idle(),
             Care::None => true,
         })?;
+        // With acks on receipt each failed probe costs its message, so they go as rarely as retries.
+        let attempt =
+            if self.rules.ack_mode == AckMode::OnReceipt { Attempt::Retry } else { attempt };
         let admitted =
             if self.join(now) { self.admission.admit(attempt, now) } else { Err(now + POLL) };
         match admitted {
@@ -146,7 +156,7 @@ impl Worker {
     /// The most care that a delivery in the next call needs, once that is known.
     fn care_of_next(&self, attempt: Attempt, size: usize) -> Option<Care> {
         if attempt == Attempt::Retry {
-            return self.care(self.schedule.peek_retry()?);
+            return self.care(self.schedule.retries().next()?);
         }
         let mut next = self.schedule.ready().iter().take(size);
         next.try_fold(Care::None, |most, one| Some(most.max(self.care(one)?)))

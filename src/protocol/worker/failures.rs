@@ -68,6 +68,8 @@ impl Worker {
         if fault.action == Action::Unavailable && took >= SLOW_REFUSAL {
             let outage = unsettled.failures(now).outage.get_or_insert_default();
             outage.waits = outage.waits.max(WAITS_BEFORE_STALL);
+        } else if fault.action == Action::Retry {
+            self.admission.gate.breaker(|breaker| breaker.wasted(took));
         } else if let Action::Throttled(wait) = fault.action {
             self.meters.throttled.increment(1);
             self.admission.gate.throttle(after(now, wait.max(SHORTEST_THROTTLE)));
@@ -101,7 +103,9 @@ impl Worker {
         let left = if unacked { policy.left(failures.calls, progress) } else { Left::LastAction };
         let verdict = gate.breaker(|breaker| breaker.failed(failures.since, left, now));
         if gate.circuit_open() {
-            self.out.report(Notice::CircuitOpen(error.to_owned()));
+            self.out.report(Notice::Failing(format!("the circuit breaker is open: {error}")));
+        } else if gate.has_outage(now) {
+            self.out.report(Notice::Failing(format!("every call is failing, slowly: {error}")));
         }
         verdict.unwrap_or(Verdict::Counted)
     }

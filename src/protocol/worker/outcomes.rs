@@ -29,11 +29,19 @@ impl Worker {
         self.prefetch.record_call(took);
         self.meters.call_duration.record(took);
         self.end_trial(id, &mut batch[0]);
-        let worked = batch.iter().any(|one| one.outcome.is_ok());
-        for mut unsettled in batch {
+        let (size, last_success) = (batch.len(), batch.iter().rposition(|one| one.outcome.is_ok()));
+        for (index, mut unsettled) in batch.into_iter().enumerate() {
             // Before each item, so that those which fail beside a success make no run of failures.
-            if worked {
+            if last_success.is_some() {
                 self.admission.gate.troubled_breaker(|breaker| breaker.succeeded(started));
+            }
+            if let Err(fault) = &unsettled.outcome {
+                unsettled.batched = size > 1 && fault.action.is_blameless();
+                // No outage is why it has failed, if a later item has succeeded.
+                if Some(index) < last_success {
+                    self.admission.gate.breaker(|breaker| breaker.succeeded(started));
+                    unsettled.failures(started);
+                }
             }
             self.heed(&mut unsettled, took, now);
             self.conclude(unsettled, took, now);

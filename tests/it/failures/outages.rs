@@ -100,6 +100,51 @@ async fn healthy_messages_probe_their_way_past_a_run_of_bad_ones_which_are_then_
 }
 
 #[tokio::test]
+async fn a_run_of_a_hundred_bad_messages_does_not_block_a_concurrent_listener() {
+    let (rabbit, broker) = setup().await;
+    broker.declare(Queue::quorum("orders")).await.unwrap();
+    rabbit.publish_many("orders", ["bad"; 100].into_iter().chain(["1"])).await;
+    let (_container, database) = start(builder(&broker).in_flight(16), false).await;
+
+    database.rows.at_least(1).await;
+    until_ready(&rabbit, "orders.dlq", 100).await;
+}
+
+#[tokio::test]
+async fn items_that_fail_ahead_of_a_success_in_their_batch_are_no_outage() {
+    let (rabbit, broker) = setup().await;
+    broker.declare(Queue::quorum("orders")).await.unwrap();
+    rabbit.publish_many("orders", ["bad", "good"].repeat(20)).await;
+    let judge =
+        async |State(calls): State<Seen<usize>>, items: Vec<String>| -> Vec<Result<(), Failure>> {
+            calls.push(items.len());
+            let judge = |item| if item == "bad" { Err(Failure::retry("no")) } else { Ok(()) };
+            items.into_iter().map(judge).collect()
+        };
+    let policy = RetryPolicy::no_retries().in_process([ms(1); 3]);
+    let container = builder(&broker).queue("orders").retry(policy).batch(40, ms(600_000));
+    let calls = Seen::new();
+    let _container = container.state(calls.clone()).batch_handler(judge).start().await.unwrap();
+
+    until_ready(&rabbit, "orders.dlq", 20).await;
+    assert_eq!((calls.all()[0], calls.len()), (40, 1 + 20 * 3));
+}
+
+#[tokio::test]
+async fn calls_that_fail_slowly_show_in_health_before_the_circuit_opens() {
+    let (rabbit, broker) = setup().await;
+    let container = builder(&broker).queue(Queue::classic("orders")).handler(async || {
+        tokio::time::sleep(ms(1000)).await;
+        Err::<(), _>(Failure::retry("timed out"))
+    });
+    let container = container.start().await.unwrap();
+    rabbit.publish_many("orders", numbers(0..5)).await;
+
+    let health = until_state(&container, QueueState::Stalled).await;
+    assert_eq!(health.last_error.unwrap().error, "every call is failing, slowly: timed out");
+}
+
+#[tokio::test]
 async fn where_order_is_kept_bad_messages_are_parked_in_turn() {
     let (rabbit, broker) = setup().await;
     let (_container, database) = start(builder(&broker), false).await;

@@ -125,6 +125,25 @@ async fn a_throttled_message_keeps_its_place() {
 }
 
 #[tokio::test]
+async fn a_batch_that_has_had_to_wait_is_called_again_whole() {
+    let ((rabbit, broker), batches) = (setup().await, Seen::new());
+    broker.declare(Queue::quorum("orders")).await.unwrap();
+    rabbit.publish_many("orders", numbers(0..20)).await;
+    let answer = async |State(batches): State<Seen<Vec<String>>>, batch: Vec<String>| {
+        batches.push(batch);
+        match batches.len() {
+            1 => Err(Failure::throttled(ms(100), "429")),
+            2 => Err(Failure::unavailable("503")),
+            _ => Ok(()),
+        }
+    };
+    let container = builder(&broker).queue("orders").batch(10, HOUR).state(batches.clone());
+    let _container = container.batch_handler(answer).start().await.unwrap();
+
+    assert_eq!(batches.at_least(4).await, [0..10, 0..10, 0..10, 10..20].map(numbers));
+}
+
+#[tokio::test]
 async fn containers_share_a_limit_which_retries_obey_and_which_can_change() {
     let ((rabbit, broker), calls) = (setup().await, Calls::new());
     let limit = RateLimit::new(1, HOUR);
