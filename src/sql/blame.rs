@@ -43,14 +43,27 @@ fn hides_lost_connection(error: &AnyError) -> bool {
 fn has_passing_code(refusal: &dyn DatabaseError) -> bool {
     let Some(code) = refusal.code() else { return false };
     #[cfg(feature = "postgres")]
-    if refusal.try_downcast_ref::<sqlx::postgres::PgDatabaseError>().is_some() {
-        return passes_on_postgres(&code);
+    if let Some(refusal) = refusal.try_downcast_ref::<sqlx::postgres::PgDatabaseError>() {
+        return passes_on_postgres(&code) || is_pooler_outage(refusal);
     }
     #[cfg(feature = "sqlite")]
     if refusal.try_downcast_ref::<sqlx::sqlite::SqliteError>().is_some() {
         return passes_on_sqlite(&code);
     }
     false
+}
+
+/// A statement can cause it, as by binding a parameter of another type than it was prepared with.
+#[cfg(feature = "postgres")]
+const PROTOCOL_VIOLATION: &str = "08P01";
+
+/// PgBouncer gives that code to its own errors. Unlike PostgreSQL, it names no routine.
+#[cfg(feature = "postgres")]
+fn is_pooler_outage(refusal: &sqlx::postgres::PgDatabaseError) -> bool {
+    const STATEMENTS_OWN: &[&str] = &["query_timeout", "idle transaction timeout"];
+    refusal.code() == PROTOCOL_VIOLATION
+        && refusal.routine().is_none()
+        && !STATEMENTS_OWN.contains(&refusal.message())
 }
 
 /// Limits that one statement can pass by itself are left out, such as `statement_timeout` (57014)
@@ -73,7 +86,7 @@ fn passes_on_postgres(code: &str) -> bool {
         "58000", // a system error
         "58030", // an I/O error
     ];
-    PASSING.iter().any(|start| code.starts_with(start))
+    code != PROTOCOL_VIOLATION && PASSING.iter().any(|start| code.starts_with(start))
 }
 
 #[cfg(feature = "sqlite")]
@@ -96,7 +109,7 @@ mod tests {
         #[cfg(feature = "postgres")]
         #[test]
         fn bad_data_a_broken_constraint_or_bad_sql_never_passes(
-            code in "(0A|21|22|23|42|54|P0)[0-9A-Z]{3}|57014|53400|40002|25P0[234]",
+            code in "(0A|21|22|23|42|54|P0)[0-9A-Z]{3}|08P01|57014|53400|40002|25P0[234]",
         ) {
             prop_assert!(!passes_on_postgres(&code));
         }

@@ -104,6 +104,40 @@ mod postgres {
     }
 
     #[tokio::test]
+    async fn a_protocol_violation_that_a_statement_causes_makes_no_message_wait() {
+        let server = Postgres::shared().await;
+        let mut connection = PgConnection::connect(&server.url()).await.unwrap();
+        let select = || sqlx::query("SELECT $1::bigint");
+        select().bind(1_i64).execute(&mut connection).await.unwrap();
+        let too_short = async || {
+            let error = select().bind(1_i32).execute(&mut connection).await.unwrap_err();
+            assert_eq!(error.as_database_error().unwrap().code().unwrap(), "08P01");
+            Err(error)
+        };
+        assert!(!waits(too_short).await);
+    }
+
+    #[tokio::test]
+    async fn a_poolers_outage_makes_a_message_wait_and_its_limit_on_a_query_does_not() {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+        let pooler = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("postgres://u@{}/db?sslmode=disable", pooler.local_addr().unwrap());
+        for (text, outage) in [("query_wait_timeout", true), ("query_timeout", false)] {
+            let refuse = async || {
+                let (mut client, _) = pooler.accept().await.unwrap();
+                let mut startup = vec![0; client.read_u32().await.unwrap() as usize - 4];
+                client.read_exact(&mut startup).await.unwrap();
+                let fields = format!("SFATAL\0C08P01\0M{text}\0\0");
+                let length = (fields.len() as u32 + 4).to_be_bytes();
+                client.write_all(&[b"E", &length[..], fields.as_bytes()].concat()).await.unwrap();
+            };
+            let connect = async || tokio::join!(PgConnection::connect(&url), refuse()).0.map(drop);
+            assert_eq!(waits(connect).await, outage, "{text}");
+        }
+    }
+
+    #[tokio::test]
     async fn a_lock_timeout_makes_a_message_wait() {
         let server = Postgres::shared().await;
         let pool = PgPool::connect(&server.url()).await.unwrap();
