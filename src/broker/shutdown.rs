@@ -19,6 +19,8 @@ const GAP: Duration = Duration::from_secs(5);
 /// What a close gets when the stops have used up the time. A healthy broker needs far less to
 /// confirm the last sends.
 const GRACE: Duration = Duration::from_secs(1);
+/// What a stop gets when earlier ones have used up the time: enough to send its acks.
+const LEAST_STOP: Duration = Duration::from_millis(500);
 
 pub(crate) struct Shutdown {
     /// The user's limit.
@@ -40,7 +42,7 @@ impl Shutdown {
     /// For something that starts to run, and whose stop may take `stop_timeout`.
     pub(crate) fn join(&self, stop_timeout: Duration) -> Participant {
         lock(&self.clock).started(self.cap(stop_timeout));
-        Participant { clock: Arc::clone(&self.clock), stopping: false }
+        Participant { clock: Arc::clone(&self.clock), strict: self.set.is_some(), stopping: false }
     }
 
     /// Gives the deadline, which holds for every stop from now on.
@@ -52,6 +54,8 @@ impl Shutdown {
 /// Something that runs on a broker. It is dropped when it has stopped.
 pub(crate) struct Participant {
     clock: Arc<Mutex<Clock>>,
+    /// The user has set the limit, so no stop may ask for more.
+    strict: bool,
     stopping: bool,
 }
 
@@ -63,7 +67,12 @@ impl Participant {
             clock.stopping(now);
         }
         let own = after(now, limit);
-        clock.deadline.map_or(own, |shared| shared.min(own))
+        match clock.deadline {
+            Some(closing) => own.min(closing),
+            // No `stop_timeout` is above the clock's limit, so this one was asked for by name.
+            None if limit > clock.limit && !self.strict => own,
+            None => own.min(clock.end(now, LEAST_STOP)),
+        }
     }
 }
 
@@ -75,8 +84,8 @@ impl Drop for Participant {
     }
 }
 
-/// A stop does not say whether the program is ending. So a close looks back, and counts from the
-/// first of the stops that lead up to it with no start and no long gap in between.
+/// A stop does not say whether the program is ending. So a stop or a close looks back, and
+/// counts from the first of the stops that lead up to it with no start and no long gap in between.
 #[derive(Debug)]
 struct Clock {
     limit: Duration,
@@ -108,8 +117,12 @@ impl Clock {
     }
 
     fn close(&mut self, now: Instant) -> Instant {
-        let deadline = after(self.beginning(now), self.limit).max(now + GRACE.min(self.limit));
+        let deadline = self.end(now, GRACE);
         *self.deadline.get_or_insert(deadline)
+    }
+
+    fn end(&self, now: Instant, at_least: Duration) -> Instant {
+        after(self.beginning(now), self.limit).max(now + at_least.min(self.limit))
     }
 
     fn beginning(&self, now: Instant) -> Instant {
@@ -156,6 +169,23 @@ mod tests {
             let mut participant = shutdown.join(stop_timeout);
             assert_eq!(shutdown.begin_close(), Instant::now() + limit);
             assert_eq!(participant.stop_within(Duration::MAX), Instant::now() + limit);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_later_stop_gets_what_is_left_unless_it_asks_for_more_than_a_limit_that_is_not_set() {
+        for (set, asked, given) in [
+            (None, USUAL_LIMIT, LEAST_STOP),
+            (None, 2 * USUAL_LIMIT, 2 * USUAL_LIMIT),
+            (Some(USUAL_LIMIT), 2 * USUAL_LIMIT, LEAST_STOP),
+            (None, Duration::ZERO, Duration::ZERO),
+        ] {
+            let settings = BrokerSettings { shutdown_timeout: set, ..BrokerSettings::default() };
+            let shutdown = Shutdown::new(&settings);
+            let [mut first, mut second] = [(); 2].map(|()| shutdown.join(USUAL_LIMIT));
+            tokio::time::sleep_until(first.stop_within(USUAL_LIMIT)).await;
+            drop(first);
+            assert_eq!(second.stop_within(asked), Instant::now() + given);
         }
     }
 

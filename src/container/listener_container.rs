@@ -216,7 +216,8 @@ impl ListenerContainer {
     /// Stops gracefully: running calls finish, their acks reach the broker, and the buffered
     /// messages go back to their queues. Calls that are still running after the
     /// [`stop_timeout`](ContainerSettings::stop_timeout), or a shorter
-    /// [`shutdown_timeout`](crate::BrokerSettings::shutdown_timeout), are aborted.
+    /// [`shutdown_timeout`](crate::BrokerSettings::shutdown_timeout), are aborted. Stops that
+    /// follow one another share the `shutdown_timeout`.
     ///
     /// The stop goes on if this future is dropped. A listener that awaits its own container's stop
     /// waits for itself until the deadline, so it should spawn the call.
@@ -224,7 +225,8 @@ impl ListenerContainer {
         self.stop_within(self.supervisor.stop_timeout()).await
     }
 
-    /// [Stops](Self::stop) with another limit. Of two limits, the earlier holds.
+    /// [Stops](Self::stop) with another limit. Of two limits, the earlier holds. It can be longer
+    /// than the [`shutdown_timeout`](crate::BrokerSettings::shutdown_timeout) only if that is unset.
     pub async fn stop_within(&self, limit: Duration) -> StopReport {
         self.supervisor.change(|plan| {
             plan.stops += 1;

@@ -111,3 +111,21 @@ async fn a_stop_that_was_followed_by_a_start_takes_no_time_from_the_close() {
     });
     send.await.unwrap().unwrap();
 }
+
+#[tokio::test]
+async fn stops_that_follow_one_another_share_the_limit() {
+    let (rabbit, _proxy, broker) = proxied_with(|it| it.shutdown_timeout = Some(LIMIT)).await;
+    let (script, mut containers) = (Script::new(), Vec::new());
+    for queue in ["a", "b", "c"] {
+        containers.push(script.start(&broker, Queue::classic(queue)).await);
+        rabbit.publish(queue, "hold").await;
+    }
+    script.calls.at_least(3).await;
+    within(LIMIT + EXTRA, async {
+        for container in &containers {
+            assert_eq!(container.stop().await.abandoned, 1);
+        }
+        broker.close().await;
+    })
+    .await;
+}
