@@ -14,6 +14,9 @@ const CHANNEL_FORGOTTEN: Duration = Duration::from_millis(50);
 const CONNECTION_FORGOTTEN: Duration = Duration::from_millis(500);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How long a limit is believed once probes cannot connect. If it still holds after that, finding
+/// out costs the connection.
+const BELIEVED_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(crate) struct Ceilings {
@@ -35,6 +38,8 @@ struct ChannelCeiling {
     pause: Duration,
     /// How many channels the next probe asks for.
     step: usize,
+    /// Since when probes have had no connection, and why the latest had none.
+    unchecked: Option<(Instant, Error)>,
 }
 
 impl Ceilings {
@@ -52,6 +57,7 @@ impl Ceilings {
                     next_probe: now + pause,
                     pause,
                     step: 1,
+                    unchecked: None,
                 });
             }
             _ => {}
@@ -64,7 +70,7 @@ impl Ceilings {
             return Ok(());
         };
         ceiling.wanted = true;
-        Err(ceiling.cause.clone())
+        Err(ceiling.cause())
     }
 
     /// A caller has to wait for another's channel.
@@ -74,7 +80,7 @@ impl Ceilings {
 
     /// The limit on channels, if one is known.
     pub(in crate::amqp) fn cause(&self) -> Option<Error> {
-        self.channels.as_ref().map(|ceiling| ceiling.cause.clone())
+        self.channels.as_ref().map(ChannelCeiling::cause)
     }
 
     /// The number up to which a connection may open channels at this moment.
@@ -86,6 +92,7 @@ impl Ceilings {
 
     /// How many channels to try for on a spare connection, if it is time to.
     pub(crate) fn begin_probe(&mut self, now: Instant) -> Option<usize> {
+        self.channels.take_if(|ceiling| ceiling.has_expired(now));
         let ceiling = self.channels.as_mut().filter(|ceiling| ceiling.next_probe <= now)?;
         if ceiling.most == 0 {
             // A connection with no channel has nothing to lose, and needs no spare.
@@ -101,6 +108,7 @@ impl Ceilings {
     /// The spare connection was granted so many, and is gone.
     pub(crate) fn end_probe(&mut self, granted: usize, now: Instant) {
         let Some(ceiling) = &mut self.channels else { return };
+        ceiling.unchecked = None;
         if granted > 0 {
             ceiling.most += granted;
             ceiling.settled = now + CONNECTION_FORGOTTEN;
@@ -112,9 +120,28 @@ impl Ceilings {
             (ceiling.step, ceiling.next_probe) = (2 * granted, now + SHORTEST_PAUSE);
         }
     }
+
+    /// The spare connection could not be opened, which says nothing of the limit on channels.
+    pub(crate) fn fail_probe(&mut self, error: Error, now: Instant) {
+        let Some(ceiling) = &mut self.channels else { return };
+        let since = ceiling.unchecked.as_ref().map_or(now, |(since, _)| *since);
+        ceiling.unchecked = Some((since, error));
+        ceiling.pause = ceiling.longer();
+        ceiling.next_probe = now + ceiling.pause;
+    }
 }
 
 impl ChannelCeiling {
+    fn has_expired(&self, now: Instant) -> bool {
+        self.unchecked.as_ref().is_some_and(|(since, _)| *since + BELIEVED_FOR <= now)
+    }
+
+    fn cause(&self) -> Error {
+        let Some((_, error)) = &self.unchecked else { return self.cause.clone() };
+        let doubt = "that may no longer hold, but no spare connection can be opened to find out";
+        Error::new(self.cause.kind(), format_args!("{}; {doubt}: {error}", self.cause))
+    }
+
     fn longer(&self) -> Duration {
         (3 * self.pause).min(LONGEST_PAUSE)
     }

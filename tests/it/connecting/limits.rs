@@ -72,6 +72,23 @@ async fn workers_beyond_a_users_channels_wait_without_harming_the_others() {
 }
 
 #[tokio::test]
+async fn a_limit_on_channels_that_no_spare_connection_can_check_says_so_and_expires() {
+    let (rabbit, script) = (Rabbit::shared().await, Script::new());
+    let (_proxy, broker) = with_channels(&rabbit, 4).await;
+    let container = script.on(&broker, Queue::classic("q")).prefetch(5).start().await.unwrap();
+    let health = || container.health().queues.remove(0);
+    container.set_consumers(8).unwrap();
+    until_trouble(&container, "raise the user's max-channels").await;
+    eventually_within(ms(90_000), "the limit is filled", || async { health().workers == 4 }).await;
+
+    rabbit.limit_user("limited", "max-connections", 0).await;
+    let named = || async { health().last_error.unwrap().error.contains("max-connections") };
+    eventually_within(ms(90_000), "the limit on connections is named", named).await;
+    rabbit.limit_user("limited", "max-channels", -1).await;
+    eventually_within(ms(120_000), "all have a channel", || async { health().workers == 8 }).await;
+}
+
+#[tokio::test]
 async fn calls_take_turns_once_a_limit_on_channels_is_known() {
     let rabbit = Rabbit::shared().await;
     rabbit.declare_classic("q").await;
