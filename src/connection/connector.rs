@@ -30,7 +30,8 @@ pub(crate) struct Connector {
 impl Connector {
     pub(crate) fn new(settings: BrokerSettings) -> Result<Self, Error> {
         let mut addresses = Vec::new();
-        for url in settings.urls.iter().flat_map(|urls| single_urls(urls.expose())) {
+        let lists = settings.urls.iter().map(|urls| single_urls(urls.expose()));
+        for url in lists.collect::<Result<Vec<_>, _>>()?.concat() {
             let mut address: Address = url.parse()?;
             let Credentials { username, password, .. } = &mut address.credentials;
             settings.username.iter().for_each(|set| username.clone_from(set));
