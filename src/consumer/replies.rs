@@ -83,7 +83,7 @@ impl Replies {
     }
 
     /// Tries what the address can mean, until a queue takes the reply. If none does, the error is
-    /// that of the address's usual meaning.
+    /// that of the address's usual meaning, or `Unroutable` if nothing of that name exists.
     async fn send_to_address(&self, address: &Text, reply: &Message) -> Result<(), Error> {
         let readings = lock(&self.routes).readings(address, Instant::now);
         let mut failures = Vec::new();
@@ -107,6 +107,15 @@ impl Replies {
                 _ => return Err(error),
             }
             failures.push((reading, error));
+        }
+        // A queue `app/gone` that has been deleted also reads as a missing exchange `app`.
+        let unroutable = |error: &Error| error.kind() == ErrorKind::Unroutable;
+        let missing = |error: &Error| error.to_string().contains("NOT_FOUND - no exchange");
+        let mut errors = failures.iter().map(|(_, error)| error);
+        if errors.clone().all(|error| unroutable(error) || missing(error))
+            && let Some(error) = errors.find(|error| unroutable(error))
+        {
+            return Err(error.clone());
         }
         let usual = Destination::from_address(address.as_bytes());
         let failure = failures.into_iter().find(|(reading, _)| *reading == usual);

@@ -111,10 +111,14 @@ async fn a_bad_reply_address_harms_no_other_request() {
     let (rabbit, broker) = with_queue(0..0).await;
     rabbit.publish_with("", QUEUE, "1", replying_to("a-caller-that-left")).await;
     rabbit.publish_with("", QUEUE, "2", replying_to("no-such-exchange/key")).await;
+    rabbit
+        .declare("full", harness::json!({"x-max-length": 0, "x-overflow": "reject-publish"}))
+        .await;
+    rabbit.publish_with("", QUEUE, "4", replying_to("full")).await;
     let _container = serve(on_queue(&broker)).await;
     assert_eq!(ask(&caller(&broker), 3).await.unwrap(), 6);
     until_counts(&rabbit, 0, 0).await;
-    assert_eq!(rabbit.drain_text(PARKED).await, ["2"]);
+    assert_eq!(rabbit.drain_text(PARKED).await, ["4"]);
 }
 
 #[tokio::test]

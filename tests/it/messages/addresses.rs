@@ -127,3 +127,16 @@ async fn a_reply_that_a_full_queue_refuses_goes_to_no_other_reading() {
     assert_answered(&rabbit, "orders/full", "q.dlq").await;
     assert_eq!(rabbit.ready("strangers").await, 0);
 }
+
+#[tokio::test]
+async fn a_request_whose_reply_queue_is_gone_is_acked_whatever_its_name_looks_like() {
+    let (rabbit, broker) = setup().await;
+    let container = echo(&rabbit, &broker).await;
+    rabbit.declare_classic("answers").await;
+    for address in ["gone", "app/gone", "/exchange/app/gone"] {
+        ask(&rabbit, address).await;
+    }
+    assert_answered(&rabbit, "answers", "answers").await;
+    assert!(container.stop().await.is_clean());
+    assert_eq!((rabbit.ready("q").await, rabbit.ready("q.dlq").await), (0, 0));
+}
