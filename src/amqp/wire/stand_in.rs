@@ -6,6 +6,7 @@
 //! silent or unread.
 
 use std::{
+    cell::Cell,
     future::poll_fn,
     io::{self, Read, Write},
     pin::Pin,
@@ -32,6 +33,13 @@ use crate::util::lock;
 const PATIENCE: Duration = Duration::from_millis(250);
 /// The stand-in is told of nothing, so it tries this often.
 const POLL: Duration = Duration::from_millis(2);
+/// It slows to this while no bytes move, since a runtime can rest for hours between `block_on`s.
+const SLOWEST_POLL: Duration = Duration::from_millis(50);
+
+thread_local! {
+    /// Whether the stand-in's latest try has read or written.
+    static MOVED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Spawns `work` on the current runtime, and gives the future that stands in for that task. `work`
 /// is dropped with either of the two.
@@ -81,11 +89,13 @@ impl Owner {
             // A wake from outside also gets a sleeping thread of that runtime to look after its I/O.
             lock(work).waker.wake_by_ref();
             sleep(PATIENCE).await;
+            let mut pause = POLL;
             while !attended.load(Relaxed) {
                 if lock(work).poll().is_ready() {
                     return;
                 }
-                sleep(POLL).await;
+                pause = if MOVED.take() { POLL } else { SLOWEST_POLL.min(pause + pause / 4) };
+                sleep(pause).await;
             }
         }
     }
@@ -107,7 +117,10 @@ pub(super) struct Direct<S>(pub(super) S);
 fn pending_if_not_ready<T>(result: io::Result<T>) -> Poll<io::Result<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
-        result => Poll::Ready(result),
+        result => {
+            MOVED.set(true);
+            Poll::Ready(result)
+        }
     }
 }
 
@@ -154,6 +167,25 @@ mod tests {
 
     /// More than the system buffers.
     const BYTES: usize = 32 << 20;
+
+    #[test]
+    fn a_stand_in_slows_down_only_while_nothing_moves() {
+        let runtime = tokio::runtime::Builder::new_current_thread;
+        for (moving, expected) in [(false, 100..250), (true, 3000..5000)] {
+            let (idle, tries) = (runtime().build().unwrap(), Arc::new(Mutex::new(0)));
+            let (_entered, counted) = (idle.enter(), Arc::clone(&tries));
+            let stand_in = spawn(poll_fn(move |_| {
+                *lock(&counted) += 1;
+                MOVED.set(moving);
+                Poll::Pending
+            }));
+            let own = runtime().enable_time().start_paused(true).build().unwrap();
+            let _ = own
+                .block_on(async { tokio::time::timeout(Duration::from_secs(10), stand_in).await });
+            let tries = *lock(&tries);
+            assert!(expected.contains(&tries), "{tries}");
+        }
+    }
 
     #[tokio::test]
     async fn work_goes_on_while_its_runtime_is_blocked_and_afterwards() {
