@@ -79,7 +79,8 @@ impl AsyncWrite for Pipe {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf).map_err(|_| runtime_shutdown())
+        // Only a read fails, so that lapin first takes the answers that are still in the pipe.
+        Pin::new(&mut self.stream).poll_write(cx, buf).map(|written| written.or(Ok(buf.len())))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

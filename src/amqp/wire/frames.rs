@@ -32,6 +32,7 @@ pub(in crate::amqp) const CONNECTION_START: Method = (10, 10);
 pub(in crate::amqp) const CONNECTION_CLOSE: Method = (10, 50);
 pub(in crate::amqp) const CONNECTION_BLOCKED: Method = (10, 60);
 pub(in crate::amqp) const CONNECTION_UNBLOCKED: Method = (10, 61);
+pub(in crate::amqp) const CHANNEL_OPEN: Method = (20, 10);
 pub(in crate::amqp) const CHANNEL_OPEN_OK: Method = (20, 11);
 pub(in crate::amqp) const CHANNEL_CLOSE: Method = (20, 40);
 pub(in crate::amqp) const CHANNEL_CLOSE_OK: Method = (20, 41);
@@ -56,6 +57,11 @@ pub(in crate::amqp) fn method_of(frame: &[u8]) -> Option<(u16, Method)> {
 /// Appends a `channel.close-ok`.
 pub(in crate::amqp) fn put_close_ok(out: &mut BytesMut, channel: u16) {
     Frames { out, channel, frame_max: 0 }.method(CHANNEL_CLOSE_OK, |_| {});
+}
+
+pub(in crate::amqp) fn put_open_ok(out: &mut BytesMut, channel: u16) {
+    // Its one field is a long string, which is reserved and empty.
+    Frames { out, channel, frame_max: 0 }.method(CHANNEL_OPEN_OK, |out| out.put_u32(0));
 }
 
 /// Properties cannot be split over frames, and a frame over the limit ends the connection.

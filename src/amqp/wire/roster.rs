@@ -4,17 +4,19 @@
 //! question of ours. So we answer such a close ourselves. To lapin the channel stays open until we
 //! close it, and that close we answer too.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tokio::time::Instant;
 
-use super::frames::{CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN_OK, Method};
+use super::frames::{CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, CHANNEL_OPEN_OK, Method};
 
 #[derive(Debug, Default)]
 pub(in crate::amqp) struct Roster {
     channels: HashMap<u16, State>,
     /// Asked for, and not yet confirmed.
     opening: usize,
+    /// Those of them whose `channel.open` lapin has written.
+    unanswered: HashSet<u16>,
     pub(in crate::amqp) last_closed: Option<Instant>,
 }
 
@@ -53,6 +55,13 @@ impl Roster {
         self.opening = self.opening.saturating_sub(1);
     }
 
+    /// Gives the opens that are now ours to answer, or `None` once no more can come.
+    pub(super) fn take_unanswered(&mut self) -> Option<HashSet<u16>> {
+        let opening = self.opening;
+        self.opening = opening.saturating_sub(self.unanswered.len());
+        (opening > 0).then(|| std::mem::take(&mut self.unanswered))
+    }
+
     /// The broker has closed a channel, and has had its answer.
     pub(super) fn dismiss(&mut self, channel: u16) {
         if let Some(state @ State::Open) = self.channels.get_mut(&channel) {
@@ -64,6 +73,9 @@ impl Roster {
     pub(super) fn incoming(&mut self, channel: u16, method: Method) -> bool {
         match (self.channels.get(&channel), method) {
             (_, CHANNEL_OPEN_OK) => {
+                if !self.unanswered.remove(&channel) {
+                    return false;
+                }
                 self.unreserve();
                 self.channels.insert(channel, State::Open);
             }
@@ -77,6 +89,10 @@ impl Roster {
 
     pub(super) fn outgoing(&mut self, channel: u16, method: Method) -> Relay {
         match (self.channels.get_mut(&channel), method) {
+            (_, CHANNEL_OPEN) => {
+                self.unanswered.insert(channel);
+                Relay::Pass
+            }
             (Some(State::Dismissed), CHANNEL_CLOSE) => {
                 self.remove(channel);
                 Relay::ConfirmClose
@@ -117,6 +133,7 @@ mod tests {
             let mut roster = Roster::default();
             for (calls, closed_at) in lives {
                 prop_assert!(roster.reserve(1) && !roster.reserve(1));
+                prop_assert_eq!(roster.outgoing(1, CHANNEL_OPEN), Relay::Pass);
                 prop_assert!(roster.incoming(1, CHANNEL_OPEN_OK) && !roster.reserve(1));
                 for call in 0..calls {
                     if call == closed_at {

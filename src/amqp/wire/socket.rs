@@ -2,6 +2,8 @@
 
 use std::{
     collections::HashMap,
+    future::pending,
+    pin::pin,
     sync::{
         Arc, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,10 +12,11 @@ use std::{
 };
 
 use bytes::{Buf, BytesMut};
+use futures::{FutureExt, future::select};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf},
     sync::{Notify, mpsc},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -21,7 +24,9 @@ use super::{
     budget::Budget,
     ceilings::Ceilings,
     fault,
-    frames::{HEARTBEAT_FRAME, PROTOCOL_HEADER, frame_length, method_of, put_close_ok},
+    frames::{
+        HEARTBEAT_FRAME, PROTOCOL_HEADER, frame_length, method_of, put_close_ok, put_open_ok,
+    },
     guard::{ChannelEvent, Guard, Sink},
     io_thread::IoThread,
     roster::{Relay, Roster},
@@ -30,6 +35,8 @@ use super::{
 };
 use crate::{Error, ErrorKind, util::lock};
 
+/// How long lapin's thread has to write the opens that were queued when the connection ended.
+const LAST_OPENS: Duration = Duration::from_millis(100);
 pub(in crate::amqp) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 
 /// Told the reason when the broker blocks publishing, and `None` when that ends.
@@ -139,7 +146,8 @@ impl Socket {
             let _thread = kept;
             tokio::select! {
                 () = keep_alive => {}
-                () = stand_in => {}
+                // Its end kills the socket, and `keep_alive` has work to do after that.
+                () = stand_in.then(|()| pending()) => {}
             }
         });
         (socket, lapins)
@@ -200,17 +208,18 @@ impl Socket {
                     run: (0, Vec::new()),
                 },
             );
-            match fed {
-                Ok(used) => buffer.advance(used),
-                Err(error) => {
-                    let granted = lock(&self.roster).granted();
-                    lock(&self.ceilings).learn(&error, granted, Instant::now());
-                    return error;
-                }
+            if let Err(error) = &fed {
+                let granted = lock(&self.roster).granted();
+                lock(&self.ceilings).learn(error, granted, Instant::now());
             }
+            // Even ahead of a fault, since the roster has counted these answers as given.
             if !forward.is_empty() {
                 lapin.write(&forward).await;
                 forward.clear();
+            }
+            match fed {
+                Ok(used) => buffer.advance(used),
+                Err(error) => return error,
             }
         }
     }
@@ -243,6 +252,18 @@ impl Socket {
             Relay::Pass => self.write_buffer.write(|out| out.extend_from_slice(frame)),
             Relay::ConfirmClose => put_close_ok(answers, channel),
             Relay::Discard => {}
+        }
+    }
+
+    /// lapin keeps an unanswered open in a cycle with its channel. It breaks that only where it also
+    /// logs the connection's end, so we answer in the broker's place.
+    async fn answer_last_opens(&self, lapin: &ToLapin) {
+        loop {
+            let Some(channels) = lock(&self.roster).take_unanswered() else { return };
+            let mut answers = BytesMut::new();
+            channels.into_iter().for_each(|channel| put_open_ok(&mut answers, channel));
+            lapin.write(&answers).await;
+            sleep(Duration::from_millis(1)).await;
         }
     }
 
@@ -293,21 +314,28 @@ impl Running {
             socket.released.cancelled().await;
             sleep(LINGER).await;
         };
+        let mut reading = pin!(socket.read_lapin(from_lapin, &to_lapin));
         let cause = tokio::select! {
             biased;
             cause = socket.liveness.ended() => cause,
-            () = released => return,
-            cause = socket.read_lapin(from_lapin, &to_lapin) => cause,
+            () = released => dropped(),
+            cause = &mut reading => return socket.kill(cause),
             cause = socket.watch_heartbeats(&to_lapin) => cause,
         };
         socket.kill(cause);
+        let answering = pin!(socket.answer_last_opens(&to_lapin));
+        let _ = timeout(LAST_OPENS, select(reading, answering)).await;
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.kill(Error::new(ErrorKind::Connection, "the connection was dropped"));
+        self.0.kill(dropped());
     }
+}
+
+fn dropped() -> Error {
+    Error::new(ErrorKind::Connection, "the connection was dropped")
 }
 
 struct Dispatch<'a> {

@@ -107,6 +107,17 @@ async fn an_outage_takes_a_few_lines_which_are_all_ours() {
 }
 
 #[tokio::test]
+async fn a_connection_that_dies_while_a_channel_opens_logs_nothing() {
+    let Some(url) = own_process().await else { return };
+    let (logger, proxy) = (Logger::install(), Proxy::start(&url));
+    let broker = connect(proxy.url()).await;
+    proxy.cut_before("channel.open");
+    broker.queue_info("q").await.unwrap_err();
+    broker.close().await;
+    assert_eq!(logger.last_lines().await, [""; 0]);
+}
+
+#[tokio::test]
 async fn a_failed_handshake_logs_nothing_and_no_level_shows_a_password() {
     const SECRET: &str = "hunter2";
     let Some(url) = own_process().await else { return };

@@ -6,6 +6,7 @@ mod credentials;
 mod failover;
 mod limits;
 mod logging;
+mod memory;
 mod shutdown;
 #[cfg(any(feature = "aws-lc-rs", feature = "ring"))]
 mod tls;
