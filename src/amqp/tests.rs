@@ -1,6 +1,6 @@
 //! Channels on a real broker.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use futures::FutureExt;
 use harness::{PATIENCE, Rabbit, eventually, json, within};
@@ -12,7 +12,10 @@ pub(super) const TUNING: Tuning =
     Tuning { heartbeat: PATIENCE, frame_max: None, channel_max: None, call_limit: PATIENCE };
 
 pub(super) async fn connect(rabbit: &Rabbit, tuning: Tuning) -> Connection {
-    let address = rabbit.address();
+    connect_at(rabbit.address(), rabbit, tuning).await
+}
+
+pub(super) async fn connect_at(address: SocketAddr, rabbit: &Rabbit, tuning: Tuning) -> Connection {
     let endpoint = Endpoint { host: address.ip().to_string(), port: address.port() };
     let login = Login {
         username: "guest",

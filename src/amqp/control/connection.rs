@@ -67,7 +67,7 @@ pub(crate) struct Tuning {
 
 /// Dropping it closes the connection, or failing that its socket.
 pub(crate) struct Connection {
-    lapin: lapin::Connection,
+    lapin: Arc<lapin::Connection>,
     socket: Arc<Socket>,
     slots: Slots,
     call_limit: Duration,
@@ -117,7 +117,7 @@ impl Connection {
             .get_or_init(|| Duration::from_secs(lapin.configuration().heartbeat().into()));
         let slots = Slots::new(lapin.configuration().channel_max());
         let call_limit = tuning.call_limit;
-        Ok(Self { lapin, socket, slots, call_limit, thread_finished, _release })
+        Ok(Self { lapin: Arc::new(lapin), socket, slots, call_limit, thread_finished, _release })
     }
 
     /// Opens a channel whose inbox has room for at least `capacity` events. It fails at once if
@@ -174,13 +174,19 @@ impl Connection {
         if !self.reserve(slot)? {
             return Err(None);
         }
-        let create = self.lapin.create_channel().map(|created| match created {
-            Err(error) if matches!(error.kind(), lapin::ErrorKind::ChannelsLimitReached) => {
-                lock(&self.socket.roster).unreserve();
-                Ok(None)
+        // lapin goes on with an open whose caller has left, and only its outcome tells whether the
+        // reserved place is used. So a task sees it through.
+        let (lapin, socket) = (Arc::clone(&self.lapin), Arc::clone(&self.socket));
+        let create = self.socket.liveness.token().run_until_cancelled_owned(async move {
+            match lapin.create_channel().await {
+                Err(error) if matches!(error.kind(), lapin::ErrorKind::ChannelsLimitReached) => {
+                    lock(&socket.roster).unreserve();
+                    Ok(None)
+                }
+                created => created.map(Some),
             }
-            created => created.map(Some),
         });
+        let create = tokio::spawn(create).map(|done| done.ok().flatten().unwrap_or(Ok(None)));
         let created = call(&self.socket.liveness, self.call_limit, create).await;
         let created = created.inspect_err(|error| {
             // No queue has a part in this, so silence means that the connection itself is stuck.

@@ -25,7 +25,7 @@ use crate::{
     ErrorKind,
     amqp::{
         Tuning,
-        tests::{TUNING, connect},
+        tests::{TUNING, connect, connect_at},
     },
     util::lock,
 };
@@ -133,6 +133,20 @@ async fn an_open_that_was_given_up_on_frees_the_channels_number() {
         drop(connection.channel(1).now_or_never());
         connection.channel(1).await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn an_open_that_was_given_up_on_and_found_no_number_gives_back_its_place() {
+    let rabbit = Rabbit::shared().await;
+    let proxy = rabbit.proxy();
+    let connection = connect_at(proxy.address(), &rabbit, ONE_CHANNEL).await;
+    let (channel, _inbox) = connection.channel(1).await.unwrap();
+    let (socket, stalled) = (Arc::clone(&channel.socket), proxy.stall_before("channel.close"));
+    // Its slot is free now, and its number is not.
+    drop(channel);
+    stalled.fired().await;
+    drop(connection.channel(1).now_or_never());
+    eventually("the place is free", || async { lock(&socket.roster).opening() == 0 }).await;
 }
 
 /// The guard keeps the broker's own heartbeats from lapin, which would give up after two seconds.

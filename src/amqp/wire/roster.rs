@@ -44,6 +44,11 @@ impl Roster {
         self.channels.len()
     }
 
+    #[cfg(test)]
+    pub(in crate::amqp) fn opening(&self) -> usize {
+        self.opening
+    }
+
     /// Counts one more as asked for, unless that would make more than `most`.
     pub(in crate::amqp) fn reserve(&mut self, most: usize) -> bool {
         let room = self.opening + self.granted() < most;
