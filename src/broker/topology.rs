@@ -1,5 +1,6 @@
 //! Declaring, inspecting and deleting.
 
+use futures::FutureExt;
 use tokio::time::timeout;
 
 use super::Broker;
@@ -41,7 +42,7 @@ impl Broker {
             );
         }
         let limit = self.settings().timeout;
-        timeout(limit, self.0.admin.declare(&declaration))
+        timeout(limit, self.0.admin.declare(&declaration).boxed())
             .await
             .map_err(|_| Error::unanswered(limit))?
     }

@@ -1,10 +1,14 @@
 //! A connection that is opened again when it is next needed.
+//!
+//! The futures of the layer below are boxed here. To prove that a user's future is `Send`, the
+//! compiler walks all that it awaits, and lapin's types would take that past its recursion limit.
 
 use std::{
     sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures::FutureExt;
 use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},
@@ -68,7 +72,9 @@ impl Link {
             return Ok(connection);
         }
         // Boxed, or every future that might reconnect would be as large as one that does.
-        Box::pin(self.closed.run_until_cancelled(self.reconnect()))
+        self.closed
+            .run_until_cancelled(self.reconnect())
+            .boxed()
             .await
             .unwrap_or_else(|| Err(closed()))
     }
@@ -76,7 +82,7 @@ impl Link {
     /// Opens a channel whose inbox has room for at least `capacity` events.
     pub(crate) async fn channel(&self, capacity: usize) -> Result<(Channel, Inbox), Error> {
         self.look_for_room();
-        self.connection().await?.channel(capacity).await.inspect_err(|error| {
+        self.connection().await?.channel(capacity).boxed().await.inspect_err(|error| {
             if matches!(error.kind(), ErrorKind::InvalidSettings | ErrorKind::Refused) {
                 self.crowded.notify_waiters();
             }
@@ -93,8 +99,8 @@ impl Link {
         let limit = self.connector.settings.timeout;
         let (deadline, late) = (after(Instant::now(), limit), |_| Error::unanswered(limit));
         let connection = timeout_at(deadline, self.connection()).await.map_err(late)??;
-        let slot = connection.brief_slot(deadline).await?;
-        let work = async { job(&connection.channel_in(slot, 1).await?.0).await };
+        let slot = connection.brief_slot(deadline).boxed().await?;
+        let work = async { job(&connection.channel_in(slot, 1).boxed().await?.0).await };
         timeout_at(deadline, work).await.map_err(late)?
     }
 
@@ -112,7 +118,7 @@ impl Link {
         self.closed.cancel();
         let current = lock(&self.current).take();
         if let Some(connection) = current {
-            connection.close().await;
+            connection.close().boxed().await;
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
@@ -146,7 +146,7 @@ impl ListenerContainer {
         };
         let stops = lock(&self.supervisor.plan).stops;
         let prepared = tokio::select! {
-            prepared = persist(wait, prepare_all) => prepared,
+            prepared = persist(wait, prepare_all).boxed() => prepared,
             () = self.supervisor.wait_for(|plan| (plan.stops != stops).then_some(())) => Err(stopped()),
             () = container.broker.0.closing.cancelled() => Err(stopped()),
         };
@@ -312,7 +312,7 @@ impl ListenerContainer {
         let wait = container.broker.settings().startup_wait;
         let started = match context {
             // No worker will look for the queue until the pause ends.
-            Some((context, true)) => persist(wait, || context.declare()).await.map(drop),
+            Some((context, true)) => persist(wait, || context.declare()).boxed().await.map(drop),
             Some((_, false)) => self.until_started(Some(&name), after(Instant::now(), wait)).await,
             None => Ok(()),
         };

@@ -21,7 +21,7 @@ mod scan;
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use futures::{Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use tokio::sync::mpsc;
 
 pub use self::message::ParkedMessage;
@@ -127,7 +127,7 @@ impl Parked {
     /// read before is replaced by a fresh copy at the back of the parking queue.
     pub fn list(&self) -> impl Stream<Item = Result<ParkedMessage, Error>> + Send + Unpin + use<> {
         let (pages, mut receiver) = mpsc::channel(1);
-        let scan = Scan::run(self.clone(), Job::List(pages));
+        let scan = Scan::run(self.clone(), Job::List(pages)).boxed();
         let pages = stream::poll_fn(move |context| receiver.poll_recv(context));
         let messages = pages.flat_map(stream::iter).map(Ok);
         // The scan starts at the first poll. Its error is kept until its messages are out.
@@ -146,12 +146,12 @@ impl Parked {
     /// that is killed loses nothing, [except](Parked) one message that is past a delivery limit,
     /// but the next one may send up to a page of messages again.
     pub async fn replay(&self) -> Result<Progress, Error> {
-        Scan::run(self.clone(), Job::Replay).await
+        Scan::run(self.clone(), Job::Replay).boxed().await
     }
 
     /// Deletes the selected messages.
     pub async fn purge(&self) -> Result<Progress, Error> {
-        Scan::run(self.clone(), Job::Purge).await
+        Scan::run(self.clone(), Job::Purge).boxed().await
     }
 
     fn selects(&self, parked: &ParkedMessage) -> bool {

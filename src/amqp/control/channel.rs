@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use lapin::{
     options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, ConfirmSelectOptions},
     types::{FieldTable, ShortString},
@@ -176,10 +176,10 @@ impl Channel {
         call(&self.socket.liveness, self.call_limit, self.lapin.close(200, "closing".into())).await
     }
 
-    pub(super) async fn call<T>(
-        &self,
-        rpc: impl Future<Output = lapin::Result<T>>,
-    ) -> Result<T, Error> {
+    pub(super) fn call<'a, T: Send + 'a>(
+        &'a self,
+        rpc: impl Future<Output = lapin::Result<T>> + Send + 'a,
+    ) -> BoxFuture<'a, Result<T, Error>> {
         // Only a send can have an unknown outcome.
         let known = |error: Error| {
             if error.kind() == ErrorKind::Unknown {
@@ -188,7 +188,7 @@ impl Channel {
                 error
             }
         };
-        call(&self.liveness, self.call_limit, rpc).await.map_err(known)
+        call(&self.liveness, self.call_limit, rpc).map_err(known).boxed()
     }
 
     /// Closes the channel without waiting for the broker.

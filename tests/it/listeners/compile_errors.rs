@@ -1,4 +1,4 @@
-//! What the compiler says about a wrong signature. Only this crate's own words are checked, since
+//! What the compiler says about a user's code. Only this crate's own words are checked, since
 //! the rest changes with each release. `rustc` runs directly against the library that cargo has
 //! built, so no dependency is built again.
 
@@ -96,4 +96,56 @@ fn a_builder_without_a_listener_cannot_start() {
 #[test]
 fn an_ack_handle_cannot_be_settled_twice() {
     assert_advises("|handle: AckHandle| { handle.ack(); handle.ack() }", "AckHandle::ack");
+}
+
+/// The compiler remembers what it has proved, so one call in a crate would make the next shallower.
+#[test]
+fn every_public_call_can_be_spawned_from_twelve_async_functions_deep() {
+    const LAYERS: usize = 12;
+    let calls = [
+        ("()", r#"Broker::connect("")"#),
+        ("Broker", r#"it.declare(Queue::quorum("q"))"#),
+        ("Broker", r#"it.unbind(Binding::queue("q", "x"))"#),
+        ("Broker", r#"it.queue_info("q")"#),
+        ("Broker", r#"it.purge_queue("q")"#),
+        ("Broker", r#"it.delete_queue("q")"#),
+        ("Broker", r#"it.delete_exchange("x")"#),
+        ("Broker", r#"it.parked("q").replay()"#),
+        ("Broker", r#"it.parked("q").purge()"#),
+        ("Broker", r#"async { let _held = it.parked("q").list(); async {}.await }"#),
+        ("Broker", "it.close()"),
+        ("Broker", "ListenerContainer::builder(it).handler(async || ()).start()"),
+        ("Broker", "ContainerGroup::start([ListenerContainer::builder(it).handler(async || ())])"),
+        ("Publisher", "it.send(None, Message::default())"),
+        ("Publisher", "it.send_all(None, [Message::default()])"),
+        ("Publisher", "it.request(None, Message::default())"),
+        ("ListenerContainer", "it.start()"),
+        ("ListenerContainer", "it.stop()"),
+        ("ListenerContainer", "it.pause()"),
+        ("ListenerContainer", "it.resume()"),
+        ("ListenerContainer", r#"it.add_queue("q")"#),
+        ("ListenerContainer", r#"it.remove_queue("q")"#),
+        ("ListenerContainer", "it.run_until(shutdown_signal())"),
+        ("ContainerGroup", "it.stop()"),
+        ("ContainerGroup", "it.run_until(shutdown_signal())"),
+        ("Next", "it.run(None.unwrap())"),
+        #[cfg(feature = "postgres")]
+        ("idempotency::Inbox<idempotency::sqlx::Postgres>", "it.set_up()"),
+        #[cfg(feature = "postgres")]
+        ("idempotency::Inbox<idempotency::sqlx::Postgres>", "it.prune()"),
+        ("Delivery", "it.cancelled()"),
+        ("testing::TestContainer", "it.deliver(Message::default())"),
+    ];
+    let failure = |(owner, call): (&str, &str)| {
+        let mut code = format!("async fn f0(it: &{owner}) {{ let _ = {call}.await; }}\n");
+        for below in 0..LAYERS {
+            code += &format!("async fn f{}(it: &{owner}) {{ f{below}(it).await }}\n", below + 1);
+        }
+        code += "fn spawn(_: impl Future + Send) {}\n";
+        code += &format!("|it: {owner}| spawn(async move {{ f{LAYERS}(&it).await }})");
+        let errors = compile(&LIBRARY, &code).err()?;
+        Some(format!("{call}: {:?}", errors.lines().find(|line| line.starts_with("error"))))
+    };
+    let failures: Vec<_> = calls.into_iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{failures:#?}");
 }
