@@ -43,6 +43,8 @@ pub enum ErrorKind {
     Unknown,
     /// No answer came in time.
     Timeout,
+    /// The outbox's database failed. [`Error::find`] gives its `sqlx::Error`.
+    Database,
     /// The [`Broker`](crate::Broker) is closed, or the container is stopped.
     Closed,
 }
@@ -86,6 +88,10 @@ impl Error {
         Self { kind, ..self }
     }
 
+    pub(crate) fn cause(&self) -> Option<&causes::AnyError> {
+        self.cause.as_deref().map(|cause| cause as _)
+    }
+
     /// The kind of fault.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -94,7 +100,7 @@ impl Error {
     /// The first of its causes that is an `E`, such as an [`std::io::Error`], or the error of your
     /// own [`CredentialsProvider`](crate::CredentialsProvider).
     pub fn find<E: StdError + 'static>(&self) -> Option<&E> {
-        causes::find(self.cause.as_deref()?)
+        causes::find(self.cause()?)
     }
 }
 

@@ -25,7 +25,7 @@
 //! | send | [`Publisher`], [`Message`], [`Destination`] |
 //! | watch and test | [`Health`], [`Event`], [`testing`] |
 //!
-//! The features `redis`, `postgres` and `sqlite` add idempotency stores, and make a message wait
+//! The features `redis`, `postgres` and `sqlite` add idempotency stores, the last two an `outbox`, and make a message wait
 //! when that database fails. `opentelemetry` adds trace context to messages, `tower` makes a
 //! `Service` a listener, and `cli` builds the command line.
 //!
@@ -72,6 +72,9 @@ mod consumer;
 mod container;
 
 pub mod idempotency;
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub mod outbox;
 
 pub mod testing;
 
@@ -127,6 +130,8 @@ mod manual {
         Idempotency: "../docs/idempotency.md",
         Listeners: "../docs/listeners.md",
         Observability: "../docs/observability.md",
+        #[cfg(feature = "postgres")]
+        Outbox: "../docs/outbox.md",
         Sending: "../docs/sending.md",
         Spring: "../docs/spring.md",
     }

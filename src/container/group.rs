@@ -1,8 +1,9 @@
 //! Containers that start and stop together.
 
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
-use futures::future::{join_all, select_all};
+use futures::future::{BoxFuture, join_all, select_all};
+use tokio::time::Instant;
 
 use super::{ContainerBuilder, HasListener, Health, ListenerContainer, StopReport};
 use crate::Error;
@@ -23,7 +24,15 @@ use crate::Error;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "dropping the group stops its containers"]
-pub struct ContainerGroup(Vec<ListenerContainer>);
+pub struct ContainerGroup {
+    containers: Vec<ListenerContainer>,
+    companions: Vec<Arc<dyn Companion>>,
+}
+
+/// Something that works for a group's listeners, and so stops after them.
+pub(crate) trait Companion: fmt::Debug + Send + Sync {
+    fn stop_within(&self, limit: Duration) -> BoxFuture<'_, ()>;
+}
 
 impl ContainerGroup {
     /// Starts all of the containers, or none.
@@ -37,14 +46,17 @@ impl ContainerGroup {
             .into_iter()
             .map(|builder| builder.check().map(ListenerContainer::new))
             .collect();
-        let group = Self(checked?);
+        let group = Self { containers: checked?, companions: Vec::new() };
         // None subscribes until each has found its queues.
-        let prepared = join_all(group.0.iter().map(ListenerContainer::prepare))
+        let prepared = join_all(group.containers.iter().map(ListenerContainer::prepare))
             .await
             .into_iter()
             .collect::<Result<Vec<_>, _>>()?;
-        let launches =
-            group.0.iter().zip(prepared).map(|(container, prepared)| container.launch(prepared));
+        let launches = group
+            .containers
+            .iter()
+            .zip(prepared)
+            .map(|(container, prepared)| container.launch(prepared));
         if let Some(error) = join_all(launches).await.into_iter().find_map(Result::err) {
             group.stop().await;
             return Err(error);
@@ -52,31 +64,41 @@ impl ContainerGroup {
         Ok(group)
     }
 
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn with_companion(mut self, companion: impl Companion + 'static) -> Self {
+        self.companions.push(Arc::new(companion));
+        self
+    }
+
     /// The containers, in the order in which they were given.
     pub fn containers(&self) -> &[ListenerContainer] {
-        &self.0
+        &self.containers
     }
 
     /// The health of each container.
     pub fn health(&self) -> Vec<Health> {
-        self.0.iter().map(ListenerContainer::health).collect()
+        self.containers.iter().map(ListenerContainer::health).collect()
     }
 
     /// Stops all at once, within the longest of their stop timeouts, and adds up their reports.
     pub async fn stop(&self) -> StopReport {
         self.stop_within(
-            self.0
+            self.containers
                 .iter()
                 .map(|container| container.supervisor.stop_timeout())
                 .max()
-                .unwrap_or_default(),
+                .unwrap_or(Duration::MAX),
         )
         .await
     }
 
     /// Stops all at once, within `limit`, and adds up their reports.
     pub async fn stop_within(&self, limit: Duration) -> StopReport {
-        let reports = join_all(self.0.iter().map(|container| container.stop_within(limit))).await;
+        let began = Instant::now();
+        let reports =
+            join_all(self.containers.iter().map(|container| container.stop_within(limit))).await;
+        let left = limit.saturating_sub(began.elapsed());
+        join_all(self.companions.iter().map(|companion| companion.stop_within(left))).await;
         reports.into_iter().fold(StopReport::default(), StopReport::plus)
     }
 
@@ -86,13 +108,13 @@ impl ContainerGroup {
     /// As [`ListenerContainer::run_until`].
     pub async fn run_until(&self, signal: impl Future) -> Result<StopReport, Error> {
         // Waiting for the end of that stop would put the others' deadline behind its own.
-        let stopping = self.0.iter().map(|container| {
+        let stopping = self.containers.iter().map(|container| {
             Box::pin(container.supervisor.until(|run| run.is_none_or(|run| run.stopping)))
         });
         let any_stopped = async { select_all(stopping).await.0 };
         let cause = tokio::select! {
             _ = signal => Ok(()),
-            cause = any_stopped, if !self.0.is_empty() => cause,
+            cause = any_stopped, if !self.containers.is_empty() => cause,
         };
         let report = self.stop().await;
         cause.map(|()| report)

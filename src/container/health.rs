@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use crate::Trouble;
+use crate::{Trouble, telemetry::seconds};
 
 /// A container's state at one moment; see
 /// [`ListenerContainer::health`](crate::ListenerContainer::health).
@@ -80,8 +80,4 @@ pub enum QueueState {
     Recovering,
     /// The container is stopped or stopping.
     Stopped,
-}
-
-fn seconds<S: Serializer>(duration: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
-    duration.map(|duration| duration.as_secs_f64()).serialize(serializer)
 }

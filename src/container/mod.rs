@@ -9,6 +9,8 @@ mod settings;
 mod signal;
 mod supervisor;
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use self::group::Companion;
 pub use self::{
     builder::{ContainerBuilder, HasListener, NeedsListener},
     group::ContainerGroup,

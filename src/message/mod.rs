@@ -37,6 +37,8 @@ pub use self::{
     value::{HeaderValue, OpaqueValue},
 };
 
+const KEY: &str = "x-message-key";
+
 /// A message: the JMS headers, the AMQP properties, user headers and a body.
 ///
 /// ```
@@ -153,6 +155,23 @@ impl Message {
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
         self.headers.insert(name, value);
         self
+    }
+
+    /// The key that it is ordered by, such as a customer's id.
+    pub fn key(&self) -> Option<&str> {
+        str::from_utf8(self.key_bytes()?).ok()
+    }
+
+    pub(crate) fn key_bytes(&self) -> Option<&[u8]> {
+        self.headers.get(KEY)?.as_bytes()
+    }
+
+    /// Sets the key, which travels in the header `x-message-key`. An outbox sends the messages of one
+    /// key in the order of their commits, and [`order_by`](crate::ContainerBuilder::order_by) can
+    /// keep that order.
+    #[must_use]
+    pub fn with_key(self, key: impl Into<String>) -> Self {
+        self.with_header(KEY, key.into())
     }
 
     /// Where it goes when its send names no destination. For where a received message was sent, see

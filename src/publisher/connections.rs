@@ -77,6 +77,12 @@ impl PublishingConnections {
         ConfirmChannel::new(&self.container_link, false, None)
     }
 
+    /// A channel for an outbox's relay, which reports its own outages.
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn relay_channel(&self) -> ConfirmChannel {
+        ConfirmChannel::new(&self.user_link, false, None)
+    }
+
     pub(super) fn request_channel(&self, exchange: &Text) -> Arc<ConfirmChannel> {
         let mut channels = lock(&self.requests);
         if let Some(channel) = channels.get(exchange) {

@@ -7,7 +7,7 @@ use tokio::sync::broadcast::{self, error::RecvError};
 
 use tokio_util::sync::CancellationToken;
 
-use crate::Error;
+use crate::{Destination, Error};
 
 /// How many events a subscriber can fall behind before it misses some.
 const BACKLOG: usize = 256;
@@ -72,6 +72,24 @@ pub enum Event {
         /// The message's id.
         message_id: Option<String>,
         /// Why it failed.
+        error: String,
+    },
+    /// An outbox's relay has stalled, because of the database or the broker. It keeps trying.
+    #[non_exhaustive]
+    RelayFailed {
+        /// The cause.
+        error: Error,
+    },
+    /// A relay that had stalled is working again.
+    RelayRecovered,
+    /// The broker has refused a message of an outbox for the first time.
+    #[non_exhaustive]
+    Refused {
+        /// The message's id.
+        message_id: Option<String>,
+        /// Where it is going, unless its row cannot be read.
+        destination: Option<Destination>,
+        /// The refusal.
         error: String,
     },
     /// The subscriber was too slow, and missed this many events.

@@ -100,3 +100,34 @@ impl SendMeters {
         counter!(Self::SENT, "outcome" => outcome).increment(1);
     }
 }
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[derive(Debug)]
+pub(crate) struct OutboxMeters {
+    pub(crate) sent: Counter,
+    pub(crate) refusals: Counter,
+    pub(crate) backlog: Gauge,
+    pub(crate) oldest: Gauge,
+    pub(crate) refused: Gauge,
+    pub(crate) shards: Gauge,
+}
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+impl OutboxMeters {
+    pub(crate) fn new() -> Self {
+        const SENDS: &str = "rabbit_listener_outbox_sends_total";
+        describe_counter!(SENDS, "Sends of this process's relay, by how they ended");
+        let gauge = |name, help| {
+            describe_gauge!(name, help);
+            gauge!(name)
+        };
+        Self {
+            sent: counter!(SENDS, "outcome" => "confirmed"),
+            refusals: counter!(SENDS, "outcome" => "refused"),
+            backlog: gauge("rabbit_listener_outbox_backlog", "Messages that are due and not sent"),
+            oldest: gauge("rabbit_listener_outbox_oldest_seconds", "Age of the oldest of them"),
+            refused: gauge("rabbit_listener_outbox_refused", "Those that the broker has refused"),
+            shards: gauge("rabbit_listener_outbox_shards", "Shards that this relay serves, of 64"),
+        }
+    }
+}

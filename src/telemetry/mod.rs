@@ -7,6 +7,8 @@ mod propagation;
 mod spans;
 mod trouble;
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use self::meters::OutboxMeters;
 pub use self::{events::Event, trouble::Trouble};
 pub(crate) use self::{
     events::Events,
@@ -14,4 +16,5 @@ pub(crate) use self::{
     meters::{QueueMeters, SendMeters},
     propagation::inject,
     spans::{process_span, record_batch, record_error, send_span},
+    trouble::seconds,
 };

@@ -9,6 +9,8 @@ mod fleet;
 mod idempotency;
 mod listeners;
 mod messages;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod outbox;
 mod publisher;
 mod sendable;
 mod spring;

@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
-use sqlx::{Connection, Transaction};
+use sqlx::Transaction;
 use tokio::time::Instant;
 
-use super::{Inbox, InboxDatabase, InboxFn, database::UPDATE, limited};
+use super::{
+    Inbox, InboxDatabase, InboxFn,
+    database::{FIND, UPDATE, dialect},
+};
 use crate::{
     Delivery, Failure, FromDelivery,
     idempotency::{ClaimOutcome, expiry_millis, record, still_running},
     message::millis,
-    sql,
+    sql::{self, limited},
 };
 
 /// PostgreSQL cannot index much more than 2,700 bytes, so a longer key than this is stored as a
@@ -52,7 +55,7 @@ impl<DB: InboxDatabase> Inbox<DB> {
     ) -> Result<(), Failure> {
         let key = self.keys.of(delivery)?.map(RowKey::new);
         self.outage.check()?;
-        let mut session = self.step(delivery, self.session(self.timeout)).await?;
+        let mut session = self.step(delivery, self.sessions.write(self.timeout)).await?;
         let began = Instant::now();
         let begin = limited(self.timeout, self.begin(&mut session.connection, key.as_ref()));
         let (mut transaction, found) = self.step(delivery, begin).await?;
@@ -108,9 +111,9 @@ impl<DB: InboxDatabase> Inbox<DB> {
     /// Whether the database is up, and ends sessions that take as long as this one did. It says why
     /// only once, and the listener or a proxy may have swallowed that.
     async fn outlasts_sessions(&self, took: Duration) -> bool {
-        let Some(question) = DB::DIALECT.outlasted else { return false };
+        let Some(question) = dialect::<DB>().outlasted else { return false };
         let inquiry = limited(INQUIRY_TIMEOUT, async {
-            let mut session = self.session(INQUIRY_TIMEOUT).await?;
+            let mut session = self.sessions.write(INQUIRY_TIMEOUT).await?;
             let rows = DB::execute(&mut session.connection, question, &[], &[millis(took)]).await?;
             session.end();
             Ok(rows > 0)
@@ -123,15 +126,16 @@ impl<DB: InboxDatabase> Inbox<DB> {
         connection: &'c mut DB::Connection,
         key: Option<&RowKey>,
     ) -> sqlx::Result<(Transaction<'c, DB>, ClaimOutcome)> {
-        let mut transaction =
-            connection.begin_with(sqlx::SqlStr::from_static(DB::DIALECT.begin)).await?;
+        let mut transaction = sql::begin::<DB>(connection).await?;
         let Some(key) = key else { return Ok((transaction, ClaimOutcome::Acquired)) };
         let (bytes, numbers) =
             ([&key.bytes[..], record::NO_REPLY], [expiry_millis(self.retention), key.lock]);
         let found =
-            match DB::execute(&mut transaction, DB::DIALECT.insert, &bytes, &numbers).await? {
-                0 => (DB::find(&mut transaction, &key.bytes).await?)
-                    .map_or(ClaimOutcome::Running, |record| ClaimOutcome::Finished(record.into())),
+            match DB::execute(&mut transaction, dialect::<DB>().insert, &bytes, &numbers).await? {
+                0 => match DB::fetch(&mut transaction, FIND, &[&key.bytes], &[]).await?.pop() {
+                    Some(row) => ClaimOutcome::Finished(DB::bytes(&row, 0)?.into()),
+                    None => ClaimOutcome::Running,
+                },
                 _ => ClaimOutcome::Acquired,
             };
         Ok((transaction, found))
@@ -150,7 +154,7 @@ async fn commit<DB: InboxDatabase>(
             let bytes = [&key.bytes[..], &record::capture(delivery)];
             DB::execute(&mut transaction, UPDATE, &bytes, &[]).await.map(|rows| rows == 1)
         }
-        None => DB::script(&mut transaction, "SELECT 1").await.map(|()| true),
+        None => DB::script(&mut transaction, "SELECT 1").await.map(|_| true),
     };
     let refusal = match intact {
         Ok(true) => match transaction.commit().await {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use futures::future::BoxFuture;
 
-use super::{Inbox, InboxDatabase, call::outage};
+use super::{Inbox, InboxDatabase, call::outage, database::PROBE};
 use crate::{
     Delivery, Failure, FromDelivery, Handler, IntoReply, Message, listener::for_each_arity,
 };
@@ -92,7 +92,7 @@ where
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        self.inbox.probe(self.inbox.timeout).await.map_err(outage)
+        self.inbox.sessions.query(PROBE, self.inbox.timeout).await.map(drop).map_err(outage)
     }
 }
 

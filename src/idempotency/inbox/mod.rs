@@ -4,18 +4,18 @@ mod call;
 mod database;
 mod handler;
 
-use std::{fmt, io, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use sqlx::{Connection, Pool, pool::PoolConnection};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use sqlx::Pool;
 
-use self::database::PROBE;
-pub use self::{
-    database::InboxDatabase,
-    handler::{InboxFn, InboxHandler},
-};
+use self::database::{PROBE, dialect};
+pub use self::handler::{InboxFn, InboxHandler};
 use super::{DEFAULT_TIMEOUT, key::Keys, outage::Outage};
-use crate::Delivery;
+pub use crate::sql::Database as InboxDatabase;
+use crate::{
+    Delivery,
+    sql::{Sessions, limited},
+};
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// No message waits for setting up or pruning, so they can wait longer for the database.
@@ -44,32 +44,28 @@ const PRUNE_STEP: u32 = 1000;
 /// # Ok(()) } }
 /// ```
 pub struct Inbox<DB: InboxDatabase> {
-    pool: Pool<DB>,
+    sessions: Sessions<DB>,
     keys: Keys,
     retention: Duration,
     timeout: Duration,
     upkeep_timeout: Duration,
     outage: Arc<Outage>,
-    /// SQLite's own wait for its write lock polls, is unfair, and takes a connection for each
-    /// waiter.
-    writer: Option<Arc<Mutex<()>>>,
 }
 
 impl<DB: InboxDatabase> Inbox<DB> {
     /// The SQL that [`set_up`](Self::set_up) runs, for those who keep their own migrations.
-    pub const SCHEMA: &'static str = DB::DIALECT.schema;
+    pub const SCHEMA: &'static str = dialect::<DB>().schema;
 
     /// Keys belong to `consumer`, as with [`Idempotent::new`](super::Idempotent::new). Each running
     /// call takes a connection from `pool`.
     pub fn new(consumer: impl AsRef<str>, pool: Pool<DB>) -> Self {
         Self {
-            pool,
+            sessions: Sessions::new(pool),
             keys: Keys::new(consumer.as_ref()),
             retention: DEFAULT_RETENTION,
             timeout: DEFAULT_TIMEOUT,
             upkeep_timeout: DEFAULT_UPKEEP_TIMEOUT,
             outage: Arc::default(),
-            writer: DB::DIALECT.embedded.then(Arc::default),
         }
     }
 
@@ -115,24 +111,9 @@ impl<DB: InboxDatabase> Inbox<DB> {
     /// # Errors
     /// If the database refuses, or does not answer in time.
     pub async fn set_up(&self) -> sqlx::Result<()> {
-        // Even when it exists, creating the index needs ownership, and waits for every running
-        // call.
-        if self.probe(self.upkeep_timeout).await.is_ok() {
-            return Ok(());
-        }
-        let mut session = self.session(self.upkeep_timeout).await?;
-        limited(self.upkeep_timeout, async {
-            let mut transaction =
-                session.connection.begin_with(sqlx::SqlStr::from_static(DB::DIALECT.begin)).await?;
-            if let Some(lock) = DB::DIALECT.lock_set_up {
-                DB::script(&mut transaction, lock).await?;
-            }
-            DB::script(&mut transaction, Self::SCHEMA).await?;
-            transaction.commit().await
-        })
-        .await?;
-        session.end();
-        Ok(())
+        self.sessions
+            .set_up("rabbit_listener_inbox", PROBE, Self::SCHEMA, self.upkeep_timeout)
+            .await
     }
 
     /// Deletes the keys of all consumers whose retention has passed, and returns how many. It works
@@ -143,8 +124,8 @@ impl<DB: InboxDatabase> Inbox<DB> {
     pub async fn prune(&self) -> sqlx::Result<u64> {
         let (step, mut total) = ([PRUNE_STEP.into()], 0);
         loop {
-            let mut session = self.session(self.upkeep_timeout).await?;
-            let delete = DB::execute(&mut session.connection, DB::DIALECT.prune, &[], &step);
+            let mut session = self.sessions.write(self.upkeep_timeout).await?;
+            let delete = DB::execute(&mut session.connection, dialect::<DB>().prune, &[], &step);
             let deleted = limited(self.upkeep_timeout, delete).await?;
             session.end();
             total += deleted;
@@ -153,71 +134,12 @@ impl<DB: InboxDatabase> Inbox<DB> {
             }
         }
     }
-
-    async fn probe(&self, limit: Duration) -> sqlx::Result<()> {
-        let mut session = self.session(limit).await?;
-        let answer = limited(limit, async { Ok(DB::script(&mut session.connection, PROBE).await) });
-        let answer = answer.await?;
-        session.end();
-        answer
-    }
-
-    async fn session(&self, limit: Duration) -> sqlx::Result<Session<DB>> {
-        let session = tokio::time::timeout(limit, async {
-            let _turn = match &self.writer {
-                Some(writer) => Some(Arc::clone(writer).lock_owned().await),
-                None => None,
-            };
-            Ok(Session { connection: self.pool.acquire().await?, ended: false, _turn })
-        });
-        // The pool tries again when a connection is refused, and keeps the reason to itself.
-        session.await.unwrap_or_else(|_| {
-            Err(timed_out(format!(
-                "no connection within {limit:?}; the database is down, or all connections are in use"
-            )))
-        })
-    }
-}
-
-async fn limited<T>(
-    limit: Duration,
-    step: impl Future<Output = sqlx::Result<T>>,
-) -> sqlx::Result<T> {
-    let answer = tokio::time::timeout(limit, step).await;
-    answer.unwrap_or_else(|_| Err(timed_out(format!("no answer within {limit:?}"))))
-}
-
-fn timed_out(text: String) -> sqlx::Error {
-    io::Error::new(io::ErrorKind::TimedOut, text).into()
-}
-
-/// A connection that goes back to its pool only if it is known to answer.
-struct Session<DB: InboxDatabase> {
-    connection: PoolConnection<DB>,
-    ended: bool,
-    _turn: Option<OwnedMutexGuard<()>>,
-}
-
-impl<DB: InboxDatabase> Session<DB> {
-    fn end(mut self) {
-        self.ended = true;
-    }
-}
-
-impl<DB: InboxDatabase> Drop for Session<DB> {
-    fn drop(&mut self) {
-        // The pool pings a returned connection with no deadline, so a silent one would keep its
-        // place.
-        if !self.ended && !DB::DIALECT.embedded {
-            self.connection.close_on_drop();
-        }
-    }
 }
 
 impl<DB: InboxDatabase> Clone for Inbox<DB> {
     fn clone(&self) -> Self {
-        let (pool, keys, writer) = (self.pool.clone(), self.keys.clone(), self.writer.clone());
-        Self { pool, keys, writer, outage: Arc::clone(&self.outage), ..*self }
+        let (sessions, keys) = (self.sessions.clone(), self.keys.clone());
+        Self { sessions, keys, outage: Arc::clone(&self.outage), ..*self }
     }
 }
 

@@ -90,7 +90,9 @@ impl Origin {
             #[cfg(feature = "redis")]
             super::redis::is_passing,
         ];
-        examine(|| TESTS.iter().any(|test| test(self.error())))
+        // An error of ours keeps its cause out of the chain.
+        let ours = self.ours.as_ref().and_then(|error| error.downcast_ref::<Error>()?.cause());
+        examine(|| TESTS.iter().any(|test| test(self.error()) || ours.is_some_and(test)))
     }
 }
 

@@ -1,0 +1,128 @@
+//! The outbox's tables, the statements of a user's transaction, and the parts of SQL that differ
+//! between the databases.
+
+use std::{fmt::Write, time::Duration};
+
+use crate::{message::millis, sql::Kind};
+
+/// Messages that may be sent, in the order of their ids.
+pub(super) const READY: &str = "rabbit_listener_outbox";
+pub(super) const SCHEDULED: &str = "rabbit_listener_outbox_scheduled";
+/// Messages that the broker has refused, and those of their keys behind them. Only the first of a
+/// key has a `due_at`.
+pub(super) const HELD: &str = "rabbit_listener_outbox_held";
+pub(super) const RELAYS: &str = "rabbit_listener_outbox_relays";
+
+pub(super) const PROBE: &str =
+    "SELECT 1 FROM rabbit_listener_outbox, rabbit_listener_outbox_scheduled,
+    rabbit_listener_outbox_held, rabbit_listener_outbox_relays LIMIT 0";
+pub(super) const CANCEL: &str =
+    "DELETE FROM rabbit_listener_outbox_scheduled WHERE message_id = $1";
+
+/// Takes the record and the key, and gives the id.
+pub(super) fn insert(kind: Kind, keyed: bool) -> &'static str {
+    // Holding the key's lock from before the id is drawn until the commit puts a key's ids in
+    // commit order. PostgreSQL has room for only a few thousand locks, so after 1,000 keyed sends a
+    // transaction locks all keys at once, with the lock that the others share.
+    const LOCKING: &str = "INSERT INTO rabbit_listener_outbox (message, key) SELECT $1, $2 FROM (
+        SELECT CASE WHEN set_config('rabbit_listener.keyed_sends', (1 + coalesce(nullif(
+                current_setting('rabbit_listener.keyed_sends', true), ''), '0')::int)::text, true
+            )::int <= 1000
+        THEN pg_advisory_xact_lock_shared(1919706232, 0)::text || pg_advisory_xact_lock($2)::text
+        ELSE pg_advisory_xact_lock(1919706232, 0)::text END
+    ) AS locked RETURNING id";
+    const PLAIN: &str =
+        "INSERT INTO rabbit_listener_outbox (message, key) VALUES ($1, $2) RETURNING id";
+    if keyed { kind.pick(LOCKING, PLAIN) } else { PLAIN }
+}
+
+/// Takes the record, the message's id, the key, a Unix time and a wait, both in milliseconds.
+pub(super) fn schedule(kind: Kind) -> &'static str {
+    kind.pick(
+        "INSERT INTO rabbit_listener_outbox_scheduled (message, message_id, key, due_at)
+        VALUES ($1, $2, $3, greatest(
+            to_timestamp(0) + $4 * interval '1 millisecond',
+            clock_timestamp() + $5 * interval '1 millisecond'))",
+        // Its clock is cut to whole milliseconds.
+        "INSERT INTO rabbit_listener_outbox_scheduled (message, message_id, key, due_at)
+        VALUES ($1, $2, $3, max($4 / 1000.0, unixepoch('subsec') + ($5 + 1) / 1000.0))",
+    )
+}
+
+impl Kind {
+    /// The database's time, once `wait` has passed.
+    pub(super) fn after(self, wait: Duration) -> String {
+        let millis = millis(wait);
+        match self {
+            Self::Postgres => format!("(now() + interval '{millis} milliseconds')"),
+            Self::Sqlite => format!("(unixepoch('subsec') + {millis} / 1000.0)"),
+        }
+    }
+
+    pub(super) fn now(self) -> &'static str {
+        self.pick("now()", "unixepoch('subsec')")
+    }
+
+    /// The milliseconds from `earlier` to `later`.
+    pub(super) fn millis_between(self, earlier: &str, later: &str) -> String {
+        let seconds = self.pick("extract(epoch FROM ", "(");
+        format!("CAST({seconds}{later} - {earlier}) * 1000 AS BIGINT)")
+    }
+
+    /// Any text as a literal, which has only hex digits between its quotes.
+    pub(super) fn text(self, text: &str) -> String {
+        let mut hex = String::new();
+        // PostgreSQL's text cannot hold a NUL.
+        text.replace('\0', "\u{FFFD}").bytes().for_each(|byte| _ = write!(hex, "{byte:02x}"));
+        match self {
+            Self::Postgres => format!("convert_from(decode('{hex}', 'hex'), 'UTF8')"),
+            Self::Sqlite => format!("CAST(X'{hex}' AS TEXT)"),
+        }
+    }
+
+    /// Goes in front of statements that read rows. A table that is nearly always empty, and at times
+    /// huge, gives the planner no statistics to go by.
+    pub(super) fn preamble(self) -> &'static str {
+        self.pick(
+            "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
+            SET LOCAL bytea_output = hex;",
+            "",
+        )
+    }
+
+    /// Selects `columns` of the first rows that `rows` gives in `order`, up to about this many
+    /// `bytes`. There is always one, however large.
+    pub(super) fn within(self, bytes: usize, columns: &str, rows: &str, order: &str) -> String {
+        format!(
+            "SELECT {columns} FROM (
+                SELECT *, sum(length(message)) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING)
+                    - length(message) AS bytes_before
+                FROM ({rows}) AS candidates
+            ) AS r WHERE bytes_before < {bytes} ORDER BY {order}"
+        )
+    }
+
+    /// Gives each of these keys whose first held row is waiting for no time its turn. `keys` is a
+    /// condition on `key`.
+    pub(super) fn wake(self, keys: &str) -> String {
+        let now = self.now();
+        format!(
+            "UPDATE {HELD} SET due_at = {now} WHERE due_at IS NULL AND id IN (
+                SELECT (SELECT min(id) FROM {HELD} AS h WHERE h.key = keys.key) FROM ({keys}) AS keys);"
+        )
+    }
+}
+
+/// For `IN (…)`.
+pub(super) fn list(numbers: impl IntoIterator<Item = i64>) -> String {
+    let mut list = String::new();
+    numbers.into_iter().for_each(|number| _ = write!(list, "{number},"));
+    list.pop();
+    list
+}
+
+/// A query that gives these as its column `key`.
+pub(super) fn keys(keys: impl IntoIterator<Item = i64>) -> String {
+    let rows: Vec<_> = keys.into_iter().map(|key| format!("({key})")).collect();
+    format!("SELECT DISTINCT column1 AS key FROM (VALUES {}) AS given", rows.join(","))
+}

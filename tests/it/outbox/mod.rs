@@ -1,0 +1,1 @@
+//! The outbox and its relay, on each database.
