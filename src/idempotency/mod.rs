@@ -26,7 +26,7 @@ pub use redis;
 pub use sqlx;
 
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub use self::inbox::{Inbox, InboxDatabase, InboxFn, InboxHandler};
+pub use self::inbox::{Inbox, InboxBatchHandler, InboxDatabase, InboxFn, InboxHandler};
 #[cfg(feature = "redis")]
 pub use self::redis_store::RedisStore;
 pub use self::{

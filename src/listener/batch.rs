@@ -17,6 +17,11 @@ use super::{Delivery, Failure, FromDelivery, MessageListener, State, handler::Wi
 pub trait BatchListener: Send + Sync + 'static {
     /// Handles one or more deliveries from one queue, in their order.
     async fn on_batch(&self, deliveries: &[Delivery]) -> BatchOutcome;
+
+    /// See [`MessageListener::ready`].
+    async fn ready(&self) -> Result<(), Failure> {
+        Ok(())
+    }
 }
 
 /// How a batch went. A `Result` converts to the outcome of the whole, and a `Vec` of them to one
@@ -88,6 +93,11 @@ pub trait BatchHandler<Args, S = ()>: Send + Sync + Sized + 'static {
 
     /// Makes the call.
     fn call(&self, items: Vec<Self::Item>, state: &S) -> impl Future<Output = BatchOutcome> + Send;
+
+    /// See [`MessageListener::ready`].
+    fn ready(&self) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
 }
 
 #[diagnostic::do_not_recommend]
@@ -145,6 +155,10 @@ impl<H: BatchHandler<Args, S>, Args: 'static, S: Send + Sync + 'static> BatchLis
                 .for_each(|(result, outcome)| *result = outcome);
         }
         BatchOutcome::Each(results)
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        self.handler.ready().await
     }
 }
 
@@ -217,5 +231,9 @@ impl MessageListener for Batcher {
         let _ = table.send((index, delivery.clone(), waiter));
         drop(table);
         result.await?
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        self.0.ready().await
     }
 }

@@ -116,7 +116,9 @@ pub fn wide() -> Vec<Scenario> {
             .with(OURS_FULL, "memory",    20_000)
             .with(OURS_FULL, "redis",     20_000)
             .with(OURS_FULL, "postgres",   5_000)
-            .with(OURS_FULL, "sqlite",     2_500),
+            .with(OURS_FULL, "sqlite",     2_500)
+            .with(OURS_FULL, "postgres-batch", 20_000)
+            .with(OURS_FULL, "sqlite-batch",   20_000),
         ours(Scenario::new("parking", "Parking every message, and replaying", Classic, json), OURS, &["park", "replay"], 10_000),
         Scenario::new("tls", "An empty listener", Tls, job())
             .with(OURS, "default", 40_000),

@@ -1,77 +1,65 @@
-//! One attempt at a delivery, from `BEGIN` to `COMMIT`.
+//! One attempt at a delivery or a batch, from `BEGIN` to `COMMIT`.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use sha2::{Digest, Sha256};
 use sqlx::Transaction;
 use tokio::time::Instant;
 
 use super::{
     Inbox, InboxDatabase, InboxFn,
-    database::{FIND, UPDATE, dialect},
+    database::dialect,
+    entries::{Entry, Standing, entries, results},
+    rows,
 };
 use crate::{
     Delivery, Failure, FromDelivery,
-    idempotency::{ClaimOutcome, expiry_millis, record, still_running},
+    idempotency::record,
     message::millis,
     sql::{self, limited},
 };
 
-/// PostgreSQL cannot index much more than 2,700 bytes, so a longer key than this is stored as a
-/// digest.
-const MAX_KEY: usize = 1024;
-
 /// A database that takes longer to say what its limits are is having an outage.
 const INQUIRY_TIMEOUT: Duration = Duration::from_millis(500);
-
-/// A key as the table holds it.
-struct RowKey {
-    bytes: Bytes,
-    lock: i64,
-}
-
-impl RowKey {
-    fn new(key: Bytes) -> Self {
-        let digest: [u8; 32] = Sha256::digest(&key).into();
-        let lock = i64::from_be_bytes(std::array::from_fn(|index| digest[index]));
-        // Every other key begins with a digit.
-        let bytes =
-            if key.len() > MAX_KEY { [&b"sha256:"[..], &digest].concat().into() } else { key };
-        Self { bytes, lock }
-    }
-}
 
 /// How a transaction ended. The error of the `sqlx::Result` round it leaves the connection in
 /// doubt.
 type Handled = Result<(), Failure>;
 
 impl<DB: InboxDatabase> Inbox<DB> {
+    /// Gives one result for each delivery.
     pub(super) async fn call<Args: FromDelivery<S>, S: Sync>(
         &self,
         function: &impl InboxFn<DB, Args>,
-        delivery: &Delivery,
+        deliveries: &[Delivery],
         state: &S,
-    ) -> Result<(), Failure> {
-        let key = self.keys.of(delivery)?.map(RowKey::new);
+    ) -> Vec<Result<(), Failure>> {
+        let mut all = Vec::with_capacity(deliveries.len());
+        for part in deliveries.chunks(dialect::<DB>().most_messages) {
+            let mut entries = entries(&self.keys, part);
+            let ended = self.transact(function, &mut entries, state).await;
+            all.extend(results(&entries, ended));
+        }
+        all
+    }
+
+    async fn transact<Args: FromDelivery<S>, S: Sync>(
+        &self,
+        function: &impl InboxFn<DB, Args>,
+        entries: &mut [Entry<'_>],
+        state: &S,
+    ) -> Handled {
+        // A batch that times out is excused if any of its deliveries is.
+        let Some(&Entry { delivery, .. }) = entries.iter().find(|entry| entry.is_new()) else {
+            return Ok(());
+        };
         self.outage.check()?;
         let mut session = self.step(delivery, self.sessions.write(self.timeout)).await?;
         let began = Instant::now();
-        let begin = limited(self.timeout, self.begin(&mut session.connection, key.as_ref()));
-        let (mut transaction, found) = self.step(delivery, begin).await?;
-        let (result, is_first) = match found {
-            ClaimOutcome::Running => (Err(still_running()), false),
-            ClaimOutcome::Finished(record) => (record::replay(&record, delivery), false),
-            ClaimOutcome::Acquired => {
-                let call = async {
-                    let call =
-                        function.call(&mut transaction, Args::from_delivery(delivery, state)?);
-                    call.await?.into_iter().for_each(|reply| delivery.reply(reply));
-                    Ok(())
-                };
-                (Failure::catching(call).await.map_err(Failure::excusing_outage), true)
-            }
-        };
+        let begin = limited(self.timeout, self.begin(&mut session.connection, entries));
+        let mut transaction = self.step(delivery, begin).await?;
+        let calls = self.call_each(function, &mut transaction, entries, state);
+        let result = Failure::catching(calls).await.map_err(Failure::excusing_outage);
         let took = began.elapsed();
         let timed_out = result.as_ref().err().filter(|it| sql::is_session_timeout(it.error()));
         if let Some(failure) = timed_out {
@@ -79,7 +67,9 @@ impl<DB: InboxDatabase> Inbox<DB> {
         }
         let end = async {
             match result {
-                Ok(()) if is_first => commit(transaction, key.as_ref(), delivery).await,
+                Ok(()) if entries.iter().any(Entry::is_called) => {
+                    commit(transaction, entries).await
+                }
                 // If this fails the connection is gone, which is also why the listener failed.
                 _ => transaction.rollback().await.map(|()| result),
             }
@@ -88,7 +78,7 @@ impl<DB: InboxDatabase> Inbox<DB> {
         match self.step(delivery, limited(self.timeout, end)).await {
             Ok(handled) => {
                 session.end();
-                handled
+                handled.map_err(|failure| without_waiting_for_a_conflict(failure, entries))
             }
             Err(failure) => {
                 drop(session);
@@ -97,6 +87,37 @@ impl<DB: InboxDatabase> Inbox<DB> {
                 Err(if ours { too_long(took, &failure) } else { failure })
             }
         }
+    }
+
+    /// Calls the function for each new entry, until one fails.
+    async fn call_each<Args: FromDelivery<S>, S: Sync>(
+        &self,
+        function: &impl InboxFn<DB, Args>,
+        transaction: &mut DB::Connection,
+        entries: &mut [Entry<'_>],
+        state: &S,
+    ) -> Handled {
+        let mut check = None;
+        for Entry { delivery, key, standing } in entries.iter_mut().filter(|entry| entry.is_new()) {
+            if let Some(check) = check {
+                let check = limited(self.timeout, DB::execute(transaction, check, &[], &[]));
+                delivery.excused(check).await.map_err(|error| {
+                    anyhow::Error::new(error).context("the batch's transaction is gone")
+                })?;
+            }
+            let call = match Args::from_delivery(delivery, state) {
+                Ok(arguments) => function.call(transaction, arguments),
+                Err(failure) => {
+                    *standing = Standing::Invalid(failure.excusing_outage());
+                    continue;
+                }
+            };
+            call.await?.into_iter().for_each(|reply| delivery.reply(reply));
+            let record = if key.is_some() { record::capture(delivery) } else { Bytes::new() };
+            *standing = Standing::Called(record);
+            check = dialect::<DB>().guard.as_ref().map(|guard| guard.check);
+        }
+        Ok(())
     }
 
     /// One of the inbox's own steps, whose failure is no fault of the message.
@@ -124,39 +145,33 @@ impl<DB: InboxDatabase> Inbox<DB> {
     async fn begin<'c>(
         &self,
         connection: &'c mut DB::Connection,
-        key: Option<&RowKey>,
-    ) -> sqlx::Result<(Transaction<'c, DB>, ClaimOutcome)> {
+        entries: &mut [Entry<'_>],
+    ) -> sqlx::Result<Transaction<'c, DB>> {
         let mut transaction = sql::begin::<DB>(connection).await?;
-        let Some(key) = key else { return Ok((transaction, ClaimOutcome::Acquired)) };
-        let (bytes, numbers) =
-            ([&key.bytes[..], record::NO_REPLY], [expiry_millis(self.retention), key.lock]);
-        let found =
-            match DB::execute(&mut transaction, dialect::<DB>().insert, &bytes, &numbers).await? {
-                0 => match DB::fetch(&mut transaction, FIND, &[&key.bytes], &[]).await?.pop() {
-                    Some(row) => ClaimOutcome::Finished(DB::bytes(&row, 0)?.into()),
-                    None => ClaimOutcome::Running,
-                },
-                _ => ClaimOutcome::Acquired,
-            };
-        Ok((transaction, found))
+        rows::claim::<DB>(&mut transaction, entries, self.retention).await?;
+        if let Some(guard) = dialect::<DB>().guard.as_ref().filter(|_| are_several(entries)) {
+            DB::execute(&mut transaction, guard.set, &[], &[]).await?;
+        }
+        Ok(transaction)
     }
+}
+
+fn are_several(entries: &[Entry<'_>]) -> bool {
+    entries.iter().filter(|entry| entry.is_at_stake()).count() > 1
+}
+
+/// Batches that lock the same rows in different orders deadlock where their messages alone would
+/// not. The database has answered the rollback, so they are called singly at once.
+fn without_waiting_for_a_conflict(failure: Failure, entries: &[Entry<'_>]) -> Failure {
+    let conflict = are_several(entries) && sql::is_passing(failure.error());
+    if conflict { Failure::retry(failure.into_error()) } else { failure }
 }
 
 async fn commit<DB: InboxDatabase>(
     mut transaction: Transaction<'_, DB>,
-    key: Option<&RowKey>,
-    delivery: &Delivery,
+    entries: &[Entry<'_>],
 ) -> sqlx::Result<Handled> {
-    // This runs even with no reply to store. Once a listener has ignored an error, PostgreSQL
-    // answers `COMMIT` by rolling back, and reports no error.
-    let intact = match key {
-        Some(key) => {
-            let bytes = [&key.bytes[..], &record::capture(delivery)];
-            DB::execute(&mut transaction, UPDATE, &bytes, &[]).await.map(|rows| rows == 1)
-        }
-        None => DB::script(&mut transaction, "SELECT 1").await.map(|_| true),
-    };
-    let refusal = match intact {
+    let refusal = match rows::finish::<DB>(&mut transaction, entries).await {
         Ok(true) => match transaction.commit().await {
             Ok(()) => return Ok(Ok(())),
             Err(error) => error,

@@ -1,12 +1,13 @@
 //! Functions that take the inbox's transaction, as handlers.
 
-use std::fmt;
+use std::{fmt, slice};
 
 use futures::future::BoxFuture;
 
-use super::{Inbox, InboxDatabase, call::outage, database::PROBE};
+use super::{Inbox, InboxDatabase};
 use crate::{
-    Delivery, Failure, FromDelivery, Handler, IntoReply, Message, listener::for_each_arity,
+    BatchHandler, BatchOutcome, Delivery, Failure, FromDelivery, Handler, IntoReply, Message,
+    listener::for_each_arity,
 };
 
 /// An async function that takes `&mut PgConnection` or `&mut SqliteConnection`, then up to eight
@@ -88,16 +89,46 @@ where
     S: Sync,
 {
     async fn call(&self, delivery: &Delivery, state: &S) -> Result<(), Failure> {
-        self.inbox.call(&self.function, delivery, state).await
+        self.inbox.call(&self.function, slice::from_ref(delivery), state).await.remove(0)
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        self.inbox.sessions.query(PROBE, self.inbox.timeout).await.map(drop).map_err(outage)
+        self.inbox.ready().await
     }
 }
 
 impl<DB: InboxDatabase, F> fmt::Debug for InboxHandler<DB, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("InboxHandler").field(&self.inbox).finish()
+    }
+}
+
+/// The batch handler that [`Inbox::batch_handler`] makes.
+pub struct InboxBatchHandler<DB: InboxDatabase, F> {
+    pub(super) inbox: Inbox<DB>,
+    pub(super) function: F,
+}
+
+impl<DB, F, Args, S> BatchHandler<(DB, Args), S> for InboxBatchHandler<DB, F>
+where
+    DB: InboxDatabase,
+    F: InboxFn<DB, Args>,
+    Args: FromDelivery<S>,
+    S: Sync,
+{
+    type Item = Delivery;
+
+    async fn call(&self, deliveries: Vec<Delivery>, state: &S) -> BatchOutcome {
+        BatchOutcome::Each(self.inbox.call(&self.function, &deliveries, state).await)
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        self.inbox.ready().await
+    }
+}
+
+impl<DB: InboxDatabase, F> fmt::Debug for InboxBatchHandler<DB, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("InboxBatchHandler").field(&self.inbox).finish()
     }
 }

@@ -2,18 +2,20 @@
 
 mod call;
 mod database;
+mod entries;
 mod handler;
+mod rows;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use sqlx::Pool;
 
 use self::database::{PROBE, dialect};
-pub use self::handler::{InboxFn, InboxHandler};
+pub use self::handler::{InboxBatchHandler, InboxFn, InboxHandler};
 use super::{DEFAULT_TIMEOUT, key::Keys, outage::Outage};
 pub use crate::sql::Database as InboxDatabase;
 use crate::{
-    Delivery,
+    Delivery, Failure,
     sql::{Sessions, limited},
 };
 
@@ -104,6 +106,23 @@ impl<DB: InboxDatabase> Inbox<DB> {
     /// Makes a [`Handler`](crate::Handler) of a [function that takes the transaction](InboxFn).
     pub fn handler<F: InboxFn<DB, Args>, Args>(&self, function: F) -> InboxHandler<DB, F> {
         InboxHandler { inbox: self.clone(), function }
+    }
+
+    /// Makes a [`BatchHandler`](crate::BatchHandler) of the same kind of function. It is called for
+    /// each new message of a batch in turn, and they share one transaction and one commit.
+    ///
+    /// If a call fails, the transaction rolls back and its messages are called again singly, which
+    /// uses up no retry. A transaction takes up to 50 messages on PostgreSQL and 500 on SQLite, and
+    /// a larger batch is split.
+    pub fn batch_handler<F: InboxFn<DB, Args>, Args>(
+        &self,
+        function: F,
+    ) -> InboxBatchHandler<DB, F> {
+        InboxBatchHandler { inbox: self.clone(), function }
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        self.sessions.query(PROBE, self.timeout).await.map(drop).map_err(call::outage)
     }
 
     /// Creates the table, unless it exists. Any number of processes can do so at once.

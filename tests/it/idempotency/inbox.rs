@@ -67,7 +67,7 @@ pub(super) struct Database<DB: Sql, Server> {
 
 /// Writes its body to `effects`, runs the `sql` header, and then does as a [`Probe`] does. The
 /// errors of the `ignore` header's SQL are ignored.
-async fn write<DB: Sql>(
+pub(super) async fn write<DB: Sql>(
     tx: &mut DB::Connection,
     State(probe): State<Probe>,
     body: String,
@@ -121,7 +121,7 @@ impl<DB: Sql, Server> Database<DB, Server> {
         self.text("SELECT body FROM effects ORDER BY body").await
     }
 
-    async fn keys(&self) -> Vec<String> {
+    pub(super) async fn keys(&self) -> Vec<String> {
         self.text("SELECT key FROM rabbit_listener_inbox ORDER BY key").await
     }
 }

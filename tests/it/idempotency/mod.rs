@@ -1,5 +1,7 @@
 //! The idempotent receiver: what every store promises, and then each one's own behaviour.
 
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod batches;
 mod contract;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod inbox;

@@ -1,10 +1,14 @@
 //! The idempotency stores. The inbox's transactions hold nothing but its own record.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use contest::{Job, payload::Order};
 use rabbit_listener::{
     ContainerBuilder, HasListener, Json,
-    idempotency::{Idempotent, Inbox, MemoryStore, RedisStore, redis, sqlx},
+    idempotency::{
+        Idempotent, Inbox, InboxDatabase, InboxFn, MemoryStore, RedisStore, redis, sqlx,
+    },
 };
 use sqlx::{
     PgConnection, SqliteConnection, SqlitePool,
@@ -25,28 +29,36 @@ pub async fn configure(
                 redis::Client::open(job.store_url.as_str())?.get_connection_manager().await?;
             builder.middleware(Idempotent::new("bench", RedisStore::new(connection))).handler(order)
         }
-        "postgres" => {
+        "postgres" | "postgres-batch" => {
             let pool = PgPoolOptions::new()
                 .max_connections(IN_FLIGHT as u32)
                 .connect(&job.store_url)
                 .await?;
-            let inbox = Inbox::new("bench", pool);
-            inbox.set_up().await?;
-            builder.handler(
-                inbox.handler(async |_: &mut PgConnection, order: Json<Order>| count(order)),
-            )
+            let listener = async |_: &mut PgConnection, order: Json<Order>| count(order);
+            with_inbox(builder, job, pool, listener).await?
         }
-        "sqlite" => {
+        "sqlite" | "sqlite-batch" => {
             let file = SqliteConnectOptions::new().filename(&job.store_url).create_if_missing(true);
-            let inbox = Inbox::new(
-                "bench",
-                SqlitePool::connect_with(file.journal_mode(SqliteJournalMode::Wal)).await?,
-            );
-            inbox.set_up().await?;
-            builder.handler(
-                inbox.handler(async |_: &mut SqliteConnection, order: Json<Order>| count(order)),
-            )
+            let pool = SqlitePool::connect_with(file.journal_mode(SqliteJournalMode::Wal)).await?;
+            let listener = async |_: &mut SqliteConnection, order: Json<Order>| count(order);
+            with_inbox(builder, job, pool, listener).await?
         }
         _ => return Err(job.unsupported()),
+    })
+}
+
+async fn with_inbox<DB: InboxDatabase>(
+    builder: ContainerBuilder,
+    job: &Job,
+    pool: sqlx::Pool<DB>,
+    listener: impl InboxFn<DB, (Json<Order>,)>,
+) -> Result<ContainerBuilder<HasListener>> {
+    let inbox = Inbox::new("bench", pool);
+    inbox.set_up().await?;
+    Ok(if job.variant.ends_with("-batch") {
+        let builder = builder.in_flight(4).batch(100, Duration::from_millis(10));
+        builder.batch_handler(inbox.batch_handler(listener))
+    } else {
+        builder.handler(inbox.handler(listener))
     })
 }
