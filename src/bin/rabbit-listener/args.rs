@@ -8,7 +8,7 @@ use rabbit_listener::{Broker, BrokerSettings, parked::Parked};
 const EXIT_CODES: &str =
     "Exit codes: 0 done, 1 failed or declined, 2 wrong usage, 130 interrupted.";
 
-/// Tools for the queues of a rabbit-listener container
+/// Tools for the queues and the outbox of a rabbit-listener service
 #[derive(Parser)]
 #[command(name = "rabbit-listener", version, after_help = EXIT_CODES)]
 pub(crate) struct Cli {
@@ -23,6 +23,9 @@ pub(crate) enum Command {
     /// List, replay or delete the messages that failed in a queue
     #[command(subcommand)]
     Parked(Action),
+    /// List, retry or drop the messages of an outbox that the broker has refused
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    Outbox(crate::outbox::Arguments),
 }
 
 #[derive(Subcommand)]

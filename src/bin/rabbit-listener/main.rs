@@ -3,6 +3,9 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod confirm;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod outbox;
 mod output;
 mod parked;
 
@@ -14,7 +17,7 @@ use std::{
 use clap::Parser;
 use rabbit_listener::{Broker, Error, shutdown_signal};
 
-use self::args::{Cli, Command};
+use self::args::{Action, Cli, Command, Connection};
 
 /// Why the command did not finish.
 enum Stop {
@@ -60,17 +63,29 @@ async fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-async fn run(Cli { command: Command::Parked(action), connection }: Cli) -> Result<(), Stop> {
+async fn run(Cli { command, connection }: Cli) -> Result<(), Stop> {
+    match command {
+        Command::Parked(action) => run_parked(action, connection).await,
+        #[cfg(any(feature = "postgres", feature = "sqlite"))]
+        Command::Outbox(arguments) => interruptible(outbox::run(arguments)).await,
+    }
+}
+
+async fn interruptible(work: impl Future<Output = Result<(), Stop>>) -> Result<(), Stop> {
+    tokio::select! {
+        biased;
+        () = shutdown_signal() => Err(Stop::Interrupted),
+        outcome = work => outcome,
+    }
+}
+
+async fn run_parked(action: Action, connection: Connection) -> Result<(), Stop> {
     let no_broker = || Stop::Usage("name the broker with --url or AMQP_URL".to_owned());
     let settings = connection.settings().ok_or_else(no_broker)?;
     parked::check(&action)?;
     let broker = Broker::connect(settings).await?;
     let tally = parked::Tally::default();
-    let outcome = tokio::select! {
-        biased;
-        () = shutdown_signal() => Err(Stop::Interrupted),
-        outcome = parked::run(&broker, &action, &tally) => outcome,
-    };
+    let outcome = interruptible(parked::run(&broker, &action, &tally)).await;
     // This lets a scan that was cut short settle its page.
     broker.close().await;
     tally.finish(&action, outcome)
@@ -81,8 +96,10 @@ fn say(text: &str) {
     let mut text = text.to_owned();
     for argument in std::env::args_os() {
         let argument = argument.to_string_lossy();
-        if argument.contains("://") {
-            let url = argument.strip_prefix("--url=").unwrap_or(&argument);
+        if argument.contains("://") || argument.contains("password=") {
+            let flags = ["--url=", "--database-url="];
+            let url =
+                flags.iter().find_map(|flag| argument.strip_prefix(flag)).unwrap_or(&argument);
             text = text.replace(url, "<URL>").replace(&url.escape_debug().to_string(), "<URL>");
         }
     }

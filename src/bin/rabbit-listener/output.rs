@@ -1,38 +1,109 @@
-//! Parked messages as a table or as JSON. Anyone who can publish chooses their text, so none of it
+//! Messages as a table or as JSON. Anyone who can publish chooses their text, so none of it
 //! reaches the terminal as a control character.
 
-use std::{fmt::Write, time::SystemTime};
+use std::{fmt::Write, io, time::SystemTime};
 
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
-use rabbit_listener::{HeaderValue, Headers, parked::ParkedMessage};
+use futures::{Stream, TryStreamExt};
+use rabbit_listener::{Destination, Error, HeaderValue, Headers, Message, parked::ParkedMessage};
 use serde_json::{Value, json};
+
+use crate::Stop;
 
 /// The most characters of an error and of a body that a table shows.
 const ERROR_WIDTH: usize = 160;
 const BODY_WIDTH: usize = 32;
 /// A narrower terminal gets lines that it wraps by itself.
 const NARROWEST: u16 = 100;
+/// A long listing is printed as several tables, so that it is never all in memory.
+const TABLE_ROWS: usize = 1000;
 
-pub(crate) type Row = [String; 6];
+/// A message that has failed. Its id comes first in a table, and its error and body last.
+pub(crate) trait Listed {
+    /// The headings of the columns between those.
+    const HEADINGS: &[&str];
 
-pub(crate) fn row(parked: &ParkedMessage) -> Row {
-    let message = parked.message();
-    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-    let bytes = |_| format!("({} bytes)", message.body().len());
-    [
-        or_dash(message.id().map(inert)),
-        or_dash(parked.failed_at().and_then(time)),
-        or_dash(parked.attempts().map(|attempts| attempts.to_string())),
-        inert(parked.destination().routing_key()),
-        or_dash(parked.error().map(|error| excerpt(error, ERROR_WIDTH))),
-        str::from_utf8(message.body()).map_or_else(bytes, |body| excerpt(body, BODY_WIDTH)),
-    ]
+    /// The text of those columns, which need not be inert.
+    fn cells(&self) -> Vec<Option<String>>;
+    /// An object of the JSON fields that only this kind of message has.
+    fn fields(&self) -> Value;
+    fn message(&self) -> &Message;
+    fn destination(&self) -> Option<&Destination>;
+    fn error(&self) -> Option<&str>;
 }
 
-pub(crate) fn table(rows: impl IntoIterator<Item = Row>) -> String {
+impl Listed for ParkedMessage {
+    const HEADINGS: &[&str] = &["FAILED AT", "TRIES", "KEY"];
+
+    fn cells(&self) -> Vec<Option<String>> {
+        vec![
+            self.failed_at().and_then(time),
+            self.attempts().map(|attempts| attempts.to_string()),
+            Some(self.destination().routing_key().to_owned()),
+        ]
+    }
+
+    fn fields(&self) -> Value {
+        json!({ "failed_at": self.failed_at().and_then(time), "attempts": self.attempts() })
+    }
+
+    fn message(&self) -> &Message {
+        self.message()
+    }
+
+    fn destination(&self) -> Option<&Destination> {
+        Some(self.destination())
+    }
+
+    fn error(&self) -> Option<&str> {
+        self.error()
+    }
+}
+
+/// Prints the messages. If the listing fails, what came before that is still printed.
+pub(crate) async fn list<T: Listed>(
+    mut listing: impl Stream<Item = Result<T, Error>> + Unpin,
+    json: bool,
+    print: impl Fn(&str) -> io::Result<()>,
+) -> Result<(), Stop> {
+    let mut rows = Vec::new();
+    loop {
+        let next = listing.try_next().await;
+        match &next {
+            Ok(Some(message)) if json => print(&json_line(message))?,
+            Ok(Some(message)) => rows.push(row(message)),
+            _ => {}
+        }
+        let ended = !matches!(next, Ok(Some(_)));
+        if rows.len() == TABLE_ROWS || (ended && !rows.is_empty()) {
+            print(&table(T::HEADINGS, rows.drain(..)))?;
+        }
+        if next?.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn row(listed: &impl Listed) -> Vec<String> {
+    let message = listed.message();
+    let bytes = |_| format!("({} bytes)", message.body().len());
+    let mut row = vec![message.id().map(inert)];
+    row.extend(listed.cells().iter().map(|cell| cell.as_deref().map(inert)));
+    row.extend([
+        listed.error().map(|error| excerpt(error, ERROR_WIDTH)),
+        Some(str::from_utf8(message.body()).map_or_else(bytes, |body| excerpt(body, BODY_WIDTH))),
+    ]);
+    row.into_iter().map(|cell| cell.unwrap_or_else(|| "-".to_owned())).collect()
+}
+
+fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
-    table.set_header(["ID", "FAILED AT", "TRIES", "KEY", "ERROR", "BODY"]).add_rows(rows);
+    table.set_header([&["ID"], headings, &["ERROR", "BODY"]].concat()).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     if let Some((_, width)) =
         console::Term::stdout().size_checked().filter(|(_, width)| *width >= NARROWEST)
@@ -44,15 +115,13 @@ pub(crate) fn table(rows: impl IntoIterator<Item = Row>) -> String {
     table.trim_fmt()
 }
 
-pub(crate) fn json_line(parked: &ParkedMessage) -> String {
-    let (message, destination) = (parked.message(), parked.destination());
-    let object = json!({
+fn json_line(listed: &impl Listed) -> String {
+    let (message, destination) = (listed.message(), listed.destination());
+    let mut object = json!({
         "id": message.id(),
-        "failed_at": parked.failed_at().and_then(time),
-        "attempts": parked.attempts(),
-        "error": parked.error(),
-        "exchange": destination.exchange_name(),
-        "routing_key": destination.routing_key(),
+        "error": listed.error(),
+        "exchange": destination.map(Destination::exchange_name),
+        "routing_key": destination.map(Destination::routing_key),
         "type": message.message_type(),
         "correlation_id": message.correlation_id(),
         "content_type": message.content_type(),
@@ -60,6 +129,9 @@ pub(crate) fn json_line(parked: &ParkedMessage) -> String {
         "headers": object(message.headers()),
         "body": text_or_hex(message.body()),
     });
+    if let (Value::Object(object), Value::Object(fields)) = (&mut object, listed.fields()) {
+        object.extend(fields);
+    }
     // JSON itself escapes only the ASCII controls.
     let mut line = String::new();
     for character in object.to_string().chars() {

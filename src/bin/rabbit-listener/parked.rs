@@ -12,16 +12,12 @@ use futures::TryStreamExt;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rabbit_listener::{Broker, parked::Parked};
 use serde_json::json;
-use tokio::sync::oneshot;
 
 use crate::{
     Stop,
     args::{Action, Selection},
-    output, say,
+    confirm, output, say,
 };
-
-/// A long listing is printed as several tables, so that it is never all in memory.
-const TABLE_ROWS: usize = 1000;
 
 /// How far the command has come. It outlives a scan that fails or is interrupted.
 #[derive(Clone)]
@@ -92,11 +88,10 @@ fn is_listing(action: &Action) -> bool {
 
 /// Refuses what needs an answer that nobody can give.
 pub(crate) fn check(action: &Action) -> Result<(), Stop> {
-    let asks = matches!(action, Action::Purge { dry_run: false, yes: false, .. });
-    if asks && !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
-        return Err(Stop::Usage("there is no terminal to confirm the purge on; pass --yes".into()));
+    match action {
+        Action::Purge { dry_run: false, yes: false, .. } => confirm::needs_terminal("purge"),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 pub(crate) async fn run(broker: &Broker, action: &Action, tally: &Tally) -> Result<(), Stop> {
@@ -109,12 +104,13 @@ pub(crate) async fn run(broker: &Broker, action: &Action, tally: &Tally) -> Resu
         if !io::stdout().is_terminal() {
             tally.bar.set_draw_target(ProgressDrawTarget::hidden());
         }
-        return list(&tally.watch(parked), selection.json, tally).await;
+        let parked = tally.watch(parked);
+        return output::list(parked.list(), selection.json, |text| tally.print(text)).await;
     }
     if let Action::Purge { yes, .. } = action {
         if !yes {
             // What is parked while the question waits was not agreed to.
-            let agreed = confirm(parked.clone(), &selection.queue, &tally.bar).await?;
+            let agreed = agreed_count(parked.clone(), &selection.queue, &tally.bar).await?;
             parked = parked.at_most(agreed);
         }
         tally.watch(parked).purge().await?;
@@ -124,43 +120,17 @@ pub(crate) async fn run(broker: &Broker, action: &Action, tally: &Tally) -> Resu
     Ok(())
 }
 
-async fn list(parked: &Parked, json: bool, tally: &Tally) -> Result<(), Stop> {
-    let (mut listing, mut rows) = (parked.list(), Vec::new());
-    loop {
-        let next = listing.try_next().await;
-        match &next {
-            Ok(Some(message)) if json => tally.print(&output::json_line(message))?,
-            Ok(Some(message)) => rows.push(output::row(message)),
-            _ => {}
-        }
-        let ended = !matches!(next, Ok(Some(_)));
-        if rows.len() == TABLE_ROWS || (ended && !rows.is_empty()) {
-            tally.print(&output::table(rows.drain(..)))?;
-        }
-        if next?.is_none() {
-            return Ok(());
-        }
-    }
-}
-
 /// Counts the selection, and returns that number if the user agrees to delete it.
-async fn confirm(parked: Parked, queue: &str, bar: &ProgressBar) -> Result<u64, Stop> {
+async fn agreed_count(parked: Parked, queue: &str, bar: &ProgressBar) -> Result<u64, Stop> {
     let counting = Tally { bar: bar.clone(), matched: Arc::default() };
     let count = counting.watch(parked).list().try_fold(0, async |count, _| Ok(count + 1)).await?;
     bar.finish_and_clear();
     if count == 0 {
         return Ok(0);
     }
-    write!(io::stderr(), "Delete {} of {queue:?} for good? [y/N] ", messages(count))?;
-    // The runtime would wait for a blocking task, and so Ctrl-C for a line of input.
-    let (sender, answer) = oneshot::channel();
-    std::thread::spawn(move || sender.send(io::stdin().lines().next().and_then(Result::ok)));
-    match answer.await.ok().flatten().unwrap_or_default().trim().to_lowercase().as_str() {
-        "y" | "yes" => Ok(count),
-        _ => Err(Stop::Failed("not confirmed, so nothing was deleted".into())),
-    }
+    confirm::deletion(&format!("{} of {queue:?}", messages(count))).await.map(|()| count)
 }
 
 fn messages(count: u64) -> String {
-    format!("{count} parked message{}", if count == 1 { "" } else { "s" })
+    output::counted(count, "parked message")
 }

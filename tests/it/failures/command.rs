@@ -13,9 +13,12 @@ fn command(url: &str, arguments: &[&str]) -> Command {
     command
 }
 
-/// The exit code, stdout and stderr.
 async fn run(url: &str, arguments: &[&str]) -> (i32, String, String) {
-    let mut command = command(url, arguments);
+    output(command(url, arguments)).await
+}
+
+/// The exit code, stdout and stderr.
+pub(super) async fn output(mut command: Command) -> (i32, String, String) {
     let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))

@@ -10,6 +10,8 @@ mod inherited_counts;
 mod limits;
 mod listing;
 mod outages;
+#[cfg(all(feature = "cli", any(feature = "postgres", feature = "sqlite")))]
+mod outbox_command;
 mod replay;
 mod resting;
 mod slow;
