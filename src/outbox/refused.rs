@@ -1,6 +1,6 @@
 //! Listing, retrying and dropping the messages that the broker has refused.
 
-use std::{fmt, time::Duration};
+use std::{collections::HashSet, fmt, time::Duration};
 
 use futures::{Stream, TryStreamExt, stream};
 
@@ -25,14 +25,14 @@ const PAGE_BYTES: usize = 8 << 20;
 #[must_use]
 pub struct Refused<DB: Database> {
     sessions: Sessions<DB>,
-    ids: Option<Vec<String>>,
+    ids: Option<HashSet<String>>,
 }
 
 /// A message that the broker has refused.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RefusedMessage {
-    /// The message, which is empty if its row cannot be read.
+    /// The message, which has only the id `row-<number>` if its row cannot be read.
     pub message: Message,
     /// Where it is going, unless its row cannot be read.
     pub destination: Option<Destination>,
@@ -67,8 +67,10 @@ impl<DB: Database> Refused<DB> {
     /// If the database fails.
     pub async fn retry(&self) -> Result<u64, Error> {
         let now = DB::KIND.now();
-        self.change(|rows, _| format!("UPDATE {HELD} SET due_at = {now} WHERE id IN ({rows})"))
-            .await
+        self.change(|rows, _| {
+            format!("UPDATE {HELD} SET due_at = {now} WHERE id IN ({rows}) RETURNING 1")
+        })
+        .await
     }
 
     /// Deletes them, so that the later messages of their keys go on, and returns how many there
@@ -78,7 +80,7 @@ impl<DB: Database> Refused<DB> {
     /// If the database fails.
     pub async fn discard(&self) -> Result<u64, Error> {
         self.change(|rows, keys| {
-            format!("DELETE FROM {HELD} WHERE id IN ({rows}); {}", DB::KIND.wake(keys))
+            format!("DELETE FROM {HELD} WHERE id IN ({rows}) RETURNING 1; {}", DB::KIND.wake(keys))
         })
         .await
     }
@@ -86,13 +88,15 @@ impl<DB: Database> Refused<DB> {
     /// The messages are found first, since a change lets the next of a key be refused in its turn.
     async fn change(&self, sql: impl Fn(&str, &str) -> String) -> Result<u64, Error> {
         let found: Vec<_> = self.list().map_ok(|one| (one.row, one.key)).try_collect().await?;
+        let mut count = 0;
         for page in found.chunks(PAGE_ROWS) {
             let (rows, keys) = (page.iter().map(|it| it.0), page.iter().map(|it| it.1));
             let sql = sql(&list(rows), &dialect::keys(keys));
             let changed = self.sessions.change(&sql, TIMEOUT).await;
-            changed.map_err(failed("the refused messages cannot be changed"))?;
+            count +=
+                changed.map_err(failed("the refused messages cannot be changed"))?.len() as u64;
         }
-        Ok(found.len() as u64)
+        Ok(count)
     }
 
     fn pages(&self) -> impl Stream<Item = Result<Vec<RefusedMessage>, Error>> + Send + Unpin + '_ {
@@ -101,7 +105,7 @@ impl<DB: Database> Refused<DB> {
             let mut page = page.map_err(failed("the refused messages cannot be read"))?;
             let last = page.last().map(|last| last.row);
             if let Some(ids) = &self.ids {
-                page.retain(|one| ids.iter().any(|id| one.message.id() == Some(id)));
+                page.retain(|one| one.message.id().is_some_and(|id| ids.contains(id)));
             }
             Ok(last.map(|last| (page, last)))
         }))
@@ -117,10 +121,11 @@ impl<DB: Database> Refused<DB> {
         let sql = [kind.preamble(), &kind.within(PAGE_BYTES, &columns, &rows, "id")].concat();
         let read = |row: DB::Row| {
             let (destination, message) = entry::open(&DB::bytes(&row, 2)?).ok().unzip();
+            let id = DB::number(&row, 0)?;
             Ok(RefusedMessage {
-                row: DB::number(&row, 0)?,
+                row: id,
                 key: DB::number(&row, 1)?,
-                message: message.unwrap_or_default(),
+                message: message.unwrap_or_else(|| Message::default().with_id(format!("row-{id}"))),
                 destination,
                 attempts: DB::number(&row, 3)?.try_into().unwrap_or(u32::MAX),
                 error: DB::text(&row, 4)?.unwrap_or_default(),

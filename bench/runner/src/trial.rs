@@ -38,10 +38,10 @@ async fn on_broker(process: &mut Process, mut job: Job, queue_type: &str) -> Res
     if job.variant == "redis" {
         _redis = Redis::shared().await;
         job.store_url = _redis.url();
-    } else if job.variant == "postgres" {
+    } else if job.variant.starts_with("postgres") {
         _postgres = Postgres::shared().await;
         job.store_url = _postgres.url();
-    } else if job.variant == "sqlite" {
+    } else if job.variant.starts_with("sqlite") {
         folder = tempfile::tempdir()?;
         job.store_url = folder.path().join("inbox.db").display().to_string();
     }

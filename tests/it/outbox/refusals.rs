@@ -88,4 +88,5 @@ async fn a_damaged_row_is_held_and_stops_no_other<DB: Database>() {
     assert_eq!(rig.texts(1).await, ["whole"]);
     let refused = until_refused(&rig, 1).await.remove(0);
     assert!(refused.error.contains("damaged") && refused.destination.is_none(), "{refused:?}");
+    assert_eq!(rig.outbox.refused().with_ids(["row-1"]).discard().await.unwrap(), 1);
 }
