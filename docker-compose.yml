@@ -31,7 +31,7 @@ services:
 
   postgres:
     image: postgres:${POSTGRES_VERSION:-18}
-    command: [postgres, -c, fsync=off, -c, max_connections=300]
+    command: [postgres, -c, "fsync=${POSTGRES_FSYNC:-off}", -c, max_connections=300]
     environment:
       POSTGRES_PASSWORD: postgres
     ports:

@@ -1,8 +1,11 @@
 //! Redis and PostgreSQL.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering},
+use std::{
+    ffi::OsStr,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use crate::{
@@ -28,7 +31,7 @@ impl Redis {
 
     /// A server of its own, which may be stopped and ends on drop.
     pub async fn private() -> Self {
-        Self { server: Server::private("redis").await, database: 0 }
+        Self { server: Server::private("redis", &[]).await, database: 0 }
     }
 
     /// `redis://127.0.0.1:<port>/<database>`.
@@ -78,13 +81,30 @@ impl Postgres {
 
     /// A server of its own, which may be stopped and ends on drop.
     pub async fn private() -> Self {
-        Self { server: Server::private("postgres").await, database: "postgres".to_owned() }
+        Self::private_with(&[]).await
+    }
+
+    /// As [`private`](Self::private), but each commit is flushed to disk.
+    pub async fn durable() -> Self {
+        Self::private_with(&[("POSTGRES_DURABLE", "1")]).await
+    }
+
+    async fn private_with(settings: Settings) -> Self {
+        Self {
+            server: Server::private("postgres", settings).await,
+            database: "postgres".to_owned(),
+        }
     }
 
     /// `postgres://postgres:postgres@127.0.0.1:<port>/<database>`.
     pub fn url(&self) -> String {
+        self.url_of(&self.database)
+    }
+
+    /// The URL of another database on this server.
+    pub fn url_of(&self, database: &str) -> String {
         let (server, _) = self.server.url("DATABASE_URL").rsplit_once('/').expect("a database");
-        format!("{server}/{}", self.database)
+        format!("{server}/{database}")
     }
 
     /// Runs SQL through `psql` and returns a line for each row, with `|` between columns.
@@ -100,11 +120,19 @@ impl Postgres {
         self.server.disturb("stop").await;
     }
 
+    /// Crashes a private server: its processes exit at once, and the next start replays its log.
+    pub async fn kill(&self) {
+        self.server.disturb("kill").await;
+    }
+
     /// Starts a private server again, on the same data and port.
     pub async fn start(&self) {
         self.server.disturb("start").await;
     }
 }
+
+/// Environment variables for `scripts/servers`.
+type Settings = &'static [(&'static str, &'static str)];
 
 #[derive(Debug)]
 struct Server {
@@ -117,8 +145,9 @@ impl Server {
         Self { script: slot.get(|| Script::launch(service, &[])).await, shared: true }
     }
 
-    async fn private(service: &'static str) -> Self {
-        Self { script: blocking(|| Script::launch(service, &[])).await, shared: false }
+    async fn private(service: &'static str, settings: Settings) -> Self {
+        let env: Vec<_> = settings.iter().map(|&(name, value)| (name, OsStr::new(value))).collect();
+        Self { script: blocking(move || Script::launch(service, &env)).await, shared: false }
     }
 
     fn url(&self, name: &str) -> &str {
