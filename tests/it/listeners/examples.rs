@@ -73,3 +73,12 @@ async fn protobuf_decodes_one_message_and_parks_the_other() {
     assert_eq!(lines[0], "parcel 7 goes to Lisbon");
     assert!(lines[1].starts_with("parked: failed to decode Protobuf message"), "{lines:#?}");
 }
+
+#[cfg(feature = "sqlite")]
+#[tokio::test]
+async fn orders_ships_what_is_paid_and_expires_what_is_not() {
+    let lines = output("orders").await;
+    assert_eq!(starting_with(&lines, "order 1: "), ["placed", "paid", "shipped"]);
+    assert_eq!(starting_with(&lines, "order 2: "), ["placed", "declined", "expired"]);
+    assert_eq!(lines.last().unwrap(), "1 shipped, 1 expired");
+}
