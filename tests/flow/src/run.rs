@@ -19,7 +19,7 @@ use crate::{
 const RUN_UP: usize = 200;
 /// Well above a dead relay's lease and the longest pause between reconnects.
 const STALL: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(500);
 
 pub async fn run(options: Options, logs: &Path) -> Report {
     let plan = Plan::new(options);
