@@ -1,64 +1,59 @@
-//! All that differs between PostgreSQL and SQLite.
+//! The inbox's statements.
 
-use async_trait::async_trait;
-
-/// A database that an [`Inbox`](super::Inbox) can be in: `sqlx::Postgres` or `sqlx::Sqlite`.
-pub trait InboxDatabase: sqlx::Database + Driver {}
-
-/// It cannot be named outside the crate, which seals [`InboxDatabase`].
-#[async_trait]
-pub trait Driver: sqlx::Database {
-    const DIALECT: Dialect;
-
-    /// Returns how many rows it changed.
-    async fn execute(
-        connection: &mut Self::Connection,
-        sql: &'static str,
-        bytes: &[&[u8]],
-        numbers: &[i64],
-    ) -> sqlx::Result<u64>;
-
-    async fn script(connection: &mut Self::Connection, sql: &'static str) -> sqlx::Result<()>;
-
-    async fn find(connection: &mut Self::Connection, key: &[u8]) -> sqlx::Result<Option<Vec<u8>>>;
-}
+use crate::sql::Database;
 
 #[derive(Debug)]
-pub struct Dialect {
+pub(super) struct Dialect {
     pub(super) schema: &'static str,
-    pub(super) begin: &'static str,
-    /// Makes other processes' set-up wait until this transaction ends.
-    pub(super) lock_set_up: Option<&'static str>,
     /// Takes the key, its record, the retention in milliseconds and a hash of the key. It inserts
     /// nothing if the key is finished or running.
     pub(super) insert: &'static str,
+    /// Takes the keys end to end, their record, a JSON array of each one's start, length and hash,
+    /// and the retention. It returns the keys that it inserted.
+    pub(super) insert_many: &'static str,
+    /// A larger batch is split into several transactions.
+    pub(super) most_messages: usize,
+    pub(super) guard: Option<Guard>,
     /// Deletes up to `$1` expired rows.
     pub(super) prune: &'static str,
-    /// It has one writer at a time, and a connection cannot fall silent.
-    pub(super) embedded: bool,
     /// Gives a row if the server ends sessions whose transaction has lasted `$1` milliseconds.
     pub(super) outlasted: Option<&'static str>,
 }
 
+/// Some errors make SQLite roll back. If the listener ignores one, each statement of the batch's
+/// later calls would commit by itself, without its key.
+#[derive(Debug)]
+pub(super) struct Guard {
+    pub(super) set: &'static str,
+    /// Fails if the transaction has ended since `set`.
+    pub(super) check: &'static str,
+}
+
 pub(super) const PROBE: &str = "SELECT key, record, expires_at FROM rabbit_listener_inbox LIMIT 0";
 pub(super) const UPDATE: &str = "UPDATE rabbit_listener_inbox SET record = $2 WHERE key = $1";
-const FIND: &str = "SELECT record FROM rabbit_listener_inbox WHERE key = $1";
+pub(super) const DELETE: &str = "DELETE FROM rabbit_listener_inbox WHERE key = $1";
+pub(super) const FIND: &str = "SELECT record FROM rabbit_listener_inbox WHERE key = $1";
 
-#[cfg(feature = "postgres")]
 const POSTGRES: Dialect = Dialect {
     schema: include_str!("postgres.sql"),
-    begin: "BEGIN",
-    // `IF NOT EXISTS` alone fails when two sessions race.
-    lock_set_up: Some("SELECT pg_advisory_xact_lock(hashtext('rabbit_listener_inbox'))"),
     // The primary key is what makes it safe. The advisory lock only keeps a duplicate from holding
     // a connection until the first call ends. A retention is cut to what a timestamp can hold.
     insert: "INSERT INTO rabbit_listener_inbox (key, record, expires_at)
         SELECT $1, $2, now() + least($3, 1e14) * interval '1 millisecond'
         WHERE pg_try_advisory_xact_lock($4) ON CONFLICT (key) DO NOTHING",
+    insert_many: "INSERT INTO rabbit_listener_inbox (key, record, expires_at)
+        SELECT substr($1, (place ->> 0)::int, (place ->> 1)::int), $2,
+            now() + least($4, 1e14) * interval '1 millisecond'
+        FROM jsonb_array_elements(encode($3, 'escape')::jsonb) AS place
+        WHERE pg_try_advisory_xact_lock((place ->> 2)::bigint)
+        ON CONFLICT (key) DO NOTHING RETURNING key",
+    // Each key takes a lock from a table that the whole server shares, and which by default has room
+    // for 64 a connection.
+    most_messages: 50,
+    guard: None,
     prune: "DELETE FROM rabbit_listener_inbox WHERE key = ANY (ARRAY(
         SELECT key FROM rabbit_listener_inbox WHERE expires_at <= now()
         LIMIT $1 FOR UPDATE SKIP LOCKED))",
-    embedded: false,
     outlasted: Some(
         "SELECT 1 FROM pg_settings
         WHERE CASE WHEN name IN ('idle_in_transaction_session_timeout', 'transaction_timeout')
@@ -66,57 +61,25 @@ const POSTGRES: Dialect = Dialect {
     ),
 };
 
-#[cfg(feature = "sqlite")]
 const SQLITE: Dialect = Dialect {
     schema: include_str!("sqlite.sql"),
-    // A transaction that began as a reader can be refused the write lock without any wait.
-    begin: "BEGIN IMMEDIATE",
-    lock_set_up: None,
     insert: "INSERT INTO rabbit_listener_inbox (key, record, expires_at)
         VALUES ($1, $2, unixepoch() + ($3 + 999) / 1000) ON CONFLICT (key) DO NOTHING",
+    // Without a `WHERE`, `ON` would be read as part of a join.
+    insert_many: "INSERT INTO rabbit_listener_inbox (key, record, expires_at)
+        SELECT substr($1, value ->> 0, value ->> 1), $2, unixepoch() + ($4 + 999) / 1000
+        FROM json_each(CAST($3 AS TEXT)) WHERE true ON CONFLICT (key) DO NOTHING RETURNING key",
+    // Every other writer waits for the transaction.
+    most_messages: 500,
+    guard: Some(Guard {
+        set: "SAVEPOINT rabbit_listener_batch",
+        check: "RELEASE rabbit_listener_batch; SAVEPOINT rabbit_listener_batch",
+    }),
     prune: "DELETE FROM rabbit_listener_inbox WHERE rowid IN (
         SELECT rowid FROM rabbit_listener_inbox WHERE expires_at < unixepoch() LIMIT $1)",
-    embedded: true,
     outlasted: None,
 };
 
-/// Generic code would need a dozen of sqlx's bounds, and every user's signature would repeat them.
-macro_rules! driver {
-    ($database:ty, $dialect:expr) => {
-        impl InboxDatabase for $database {}
-
-        #[async_trait]
-        impl Driver for $database {
-            const DIALECT: Dialect = $dialect;
-
-            async fn execute(
-                connection: &mut Self::Connection,
-                sql: &'static str,
-                bytes: &[&[u8]],
-                numbers: &[i64],
-            ) -> sqlx::Result<u64> {
-                let query = bytes.iter().fold(sqlx::query(sql), |query, value| query.bind(*value));
-                let query = numbers.iter().fold(query, |query, value| query.bind(*value));
-                Ok(query.execute(connection).await?.rows_affected())
-            }
-
-            async fn script(
-                connection: &mut Self::Connection,
-                sql: &'static str,
-            ) -> sqlx::Result<()> {
-                sqlx::Executor::execute(connection, sql).await.map(drop)
-            }
-
-            async fn find(
-                connection: &mut Self::Connection,
-                key: &[u8],
-            ) -> sqlx::Result<Option<Vec<u8>>> {
-                sqlx::query_scalar(FIND).bind(key).fetch_optional(connection).await
-            }
-        }
-    };
+pub(super) const fn dialect<DB: Database>() -> &'static Dialect {
+    DB::KIND.pick(&POSTGRES, &SQLITE)
 }
-#[cfg(feature = "postgres")]
-driver!(sqlx::Postgres, POSTGRES);
-#[cfg(feature = "sqlite")]
-driver!(sqlx::Sqlite, SQLITE);
