@@ -157,7 +157,12 @@ impl World {
         let Some(failure) = failure.filter(|_| *calm) else { return Ok(()) };
         let due = match trouble {
             Trouble::Down(time) | Trouble::Ban(time) => time.end + PROMPTLY,
-            _ => failure + SECOND * if self.scenario.has_probes() { 10 } else { 90 },
+            _ if !self.scenario.has_probes() => failure + 90 * SECOND,
+            // A worker with one slot may hold the whole run, and must call each once.
+            _ if self.scenario.workers > 1 => {
+                failure + PROMPTLY + PROMPTLY.max(self.scenario.messages[0].takes * BAD_RUN as u32)
+            }
+            _ => failure + 10 * SECOND,
         };
         check!(success_after.unwrap_or(self.now) <= due, "the healthy messages are held up");
 

@@ -20,7 +20,8 @@ use crate::{
     message::carried::{ACQUIRED_COUNT, DEATH, DELIVERY_COUNT},
     protocol::{
         Action, Admission, Call, ChannelFacts, Disposed, Disposition, Event, Gate, Isolation,
-        Marks, Reply, Rules, Settlement, Stalls, Subject, Unsettled, UsualCall, Worker,
+        MarkRequest, Marks, Reply, Rules, Settlement, Stalls, Subject, Unsettled, UsualCall,
+        Worker,
     },
     telemetry::QueueMeters,
     topology::QueueFacts,
@@ -70,6 +71,8 @@ pub(super) struct Driver {
     pub(super) idle: Option<Time>,
     /// The messages whose latest call here has failed.
     pub(super) failed: BTreeSet<usize>,
+    /// The ids of the marks that it has placed, which their calls share.
+    marked: BTreeSet<u64>,
 }
 
 #[derive(Debug)]
@@ -151,6 +154,7 @@ impl World {
             hoarding,
             idle,
             failed: BTreeSet::new(),
+            marked: BTreeSet::new(),
         });
         self.advance(id, None)
     }
@@ -388,7 +392,14 @@ impl World {
                     self.send(channel, Frame::Settle(tag, settlement, multiple));
                 }
             }
-            (Action::Mark(request), Some(channel)) => self.send(channel, Frame::Mark(request)),
+            (Action::Mark(request), Some(channel)) => {
+                if let (MarkRequest::Place { id: mark, .. }, Some(driver)) =
+                    (request, self.driver(id))
+                {
+                    driver.marked.insert(mark);
+                }
+                self.send(channel, Frame::Mark(request));
+            }
             (Action::Load(_), Some(channel)) => {
                 self.within(latency, Step::Worker(id, WorkerStep::Loaded(channel)));
             }
@@ -397,7 +408,8 @@ impl World {
                 self.log(format_args!("{id:?} calls {numbers:?}"));
                 let live = channel.is_some_and(|channel| !self.broker.channels[channel].silent);
                 self.audit.called(&self.scenario, id, &call, live)?;
-                self.use_dependency(id.replica, call.batch[0].is_suspect())?;
+                let marked = self.driver(id).is_some_and(|driver| driver.marked.remove(&call.id));
+                self.use_dependency(id.replica, marked)?;
                 let takes =
                     numbers.iter().map(|&number| self.scenario.messages[number].takes).max();
                 let took = takes.unwrap_or_default() + self.up_to(Duration::from_micros(100));

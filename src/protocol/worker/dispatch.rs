@@ -28,24 +28,24 @@ impl Worker {
             let due = self.schedule.next_retry().is_some_and(|due| self.out.is_due(due, now))
                 && self.stop.as_ref().is_none_or(|stop| stop.finishes_buffer());
             let probing = self.admission.gate.circuit_open();
-            let (retry, size, care) = match due.then(|| self.admit(Attempt::Retry, 1, now)) {
-                Some(Some(care)) => (true, 1, care),
-                // A message that has not failed yet is the better probe, and has turns of its own.
-                Some(None) if !probing => return false,
-                _ if self.schedule.is_blocked() => return false,
-                _ => {
-                    self.fill(now);
-                    if self.free_slots() == 0 {
-                        return false;
-                    }
-                    let Some(size) = self.ready_batch(probing, now) else {
-                        return !self.session.as_ref().is_some_and(|open| open.has_waiting());
-                    };
-                    let Some(care) = self.admit(Attempt::First, size, now) else { return false };
-                    (false, size, care)
-                }
+            // A message that has not failed yet is the better probe, so it goes ahead of a retry.
+            let wants_untried = !self.schedule.is_blocked() && (probing || !due);
+            if wants_untried {
+                self.fill(now);
+            }
+            if self.free_slots() == 0 {
+                return false;
+            }
+            let untried = wants_untried.then(|| self.ready_batch(probing, now)).flatten();
+            let next =
+                untried.map(|size| (Attempt::First, size)).or(due.then_some((Attempt::Retry, 1)));
+            let Some((size, care)) =
+                next.and_then(|(attempt, size)| Some((size, self.admit(attempt, size, now)?)))
+            else {
+                let waiting = self.session.as_ref().is_some_and(|open| open.has_waiting());
+                return wants_untried && untried.is_none() && !waiting;
             };
-            let mut batch: SmallVec<[Unsettled; 1]> = if retry {
+            let mut batch: SmallVec<[Unsettled; 1]> = if untried.is_none() {
                 self.take_retries(care)
             } else {
                 self.schedule.take_ready(if care == Care::None { size } else { 1 }).collect()
