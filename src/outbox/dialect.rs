@@ -90,27 +90,46 @@ impl Kind {
         )
     }
 
-    /// Selects `columns` of the first rows that `rows` gives in `order`, up to about this many
-    /// `bytes`. There is always one, however large.
-    pub(super) fn within(self, bytes: usize, columns: &str, rows: &str, order: &str) -> String {
+    /// A condition that holds for the first rows of `table`: those that pass `filter`, in `order`, up to
+    /// `rows` of them or about this many `bytes`. There is always one, however large. `lock` ends the
+    /// query that finds them.
+    pub(super) fn first(
+        self,
+        table: &str,
+        filter: &str,
+        order: &str,
+        (rows, bytes): (usize, usize),
+        lock: &str,
+    ) -> String {
+        // Only the sizes are read, since SQLite would copy each candidate's whole message.
+        let (open, close) = self.pick(("= ANY (ARRAY(", "))"), ("IN (", ")"));
+        let sort_key = order.strip_suffix("id").unwrap_or_default();
         format!(
-            "SELECT {columns} FROM (
-                SELECT *, sum(length(message)) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING)
-                    - length(message) AS bytes_before
-                FROM ({rows}) AS candidates
-            ) AS r WHERE bytes_before < {bytes} ORDER BY {order}"
+            "id {open}SELECT id FROM (
+                SELECT id, sum(size) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - size AS ahead
+                FROM (
+                    SELECT {sort_key} id, length(message) AS size FROM {table} AS c
+                    WHERE {filter} ORDER BY {order} LIMIT {rows} {lock}
+                ) AS candidates
+            ) AS sized WHERE ahead < {bytes}{close}"
         )
     }
 
-    /// Gives each of these keys whose first held row is waiting for no time its turn. `keys` is a
-    /// condition on `key`.
+    /// Gives each key's first held row its turn, unless that has a time. `keys` is a query with the
+    /// column `key`.
     pub(super) fn wake(self, keys: &str) -> String {
-        let now = self.now();
+        let (now, head) = (self.now(), head_of("keys.key"));
         format!(
-            "UPDATE {HELD} SET due_at = {now} WHERE due_at IS NULL AND id IN (
-                SELECT (SELECT min(id) FROM {HELD} AS h WHERE h.key = keys.key) FROM ({keys}) AS keys);"
+            "UPDATE {HELD} SET due_at = {now}
+            WHERE due_at IS NULL AND id IN (SELECT {head} FROM ({keys}) AS keys);"
         )
     }
+}
+
+/// The id of the first held row of `key`, or if that has none, of the next key. With `key =`,
+/// PostgreSQL may walk all ids in order instead.
+pub(super) fn head_of(key: &str) -> String {
+    format!("(SELECT h.id FROM {HELD} AS h WHERE h.key >= {key} ORDER BY h.key, h.id LIMIT 1)")
 }
 
 /// For `IN (…)`.

@@ -114,11 +114,12 @@ impl<DB: Database> Refused<DB> {
     async fn page(&self, after: i64) -> sqlx::Result<Vec<RefusedMessage>> {
         let kind = DB::KIND;
         let age = kind.millis_between("created_at", kind.now());
-        let rows = format!(
-            "SELECT * FROM {HELD} WHERE id > {after} AND error IS NOT NULL ORDER BY id LIMIT {PAGE_ROWS}"
+        let filter = format!("id > {after} AND error IS NOT NULL");
+        let sql = format!(
+            "{} SELECT id, key, message, attempts, error, {age} FROM {HELD} WHERE {} ORDER BY id",
+            kind.preamble(),
+            kind.first(HELD, &filter, "id", (PAGE_ROWS, PAGE_BYTES), "")
         );
-        let columns = format!("id, key, message, attempts, error, {age}");
-        let sql = [kind.preamble(), &kind.within(PAGE_BYTES, &columns, &rows, "id")].concat();
         let read = |row: DB::Row| {
             let (destination, message) = entry::open(&DB::bytes(&row, 2)?).ok().unzip();
             let id = DB::number(&row, 0)?;

@@ -3,6 +3,7 @@
 mod expected;
 mod lease;
 mod pump;
+mod route;
 mod sends;
 mod shards;
 mod status;

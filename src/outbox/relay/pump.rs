@@ -198,6 +198,8 @@ impl<'a, DB: Database> Pump<'a, DB> {
     }
 }
 
+/// Until a blocked row is held, a discard of the one ahead would let later rows overtake it.
 fn must_write(sends: &Sends<'_>) -> bool {
-    sends.window.changes().len() >= DELETED_AT_ONCE
+    let changes = sends.window.changes();
+    changes.len() >= DELETED_AT_ONCE || !changes.blocked.is_empty()
 }

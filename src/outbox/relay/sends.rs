@@ -6,18 +6,16 @@ use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered}
 use tokio::time::{Instant, interval};
 
 use super::{
+    route::Route,
     status::{Part, Status},
     window::{Refusal, Row, RowId, Window},
 };
-use crate::{
-    Broker, Destination, Error, ErrorKind, Message, message::Text, outbox::entry,
-    publisher::ConfirmChannel,
-};
+use crate::{Broker, Destination, Error, ErrorKind, Message, message::Text, outbox::entry};
 
 /// With no answer at all for this long, the relay is stalled.
 const SILENCE: Duration = Duration::from_secs(3);
-/// Beyond this many, idle channels are closed.
-const KEPT_CHANNELS: usize = 16;
+/// Beyond this many, idle routes are closed.
+const KEPT_ROUTES: usize = 16;
 
 type Answer = (RowId, u32, Result<(), Box<Failed>>);
 
@@ -31,9 +29,8 @@ pub(super) struct Sends<'a> {
     broker: &'a Broker,
     status: &'a Status,
     pub(super) window: Window,
-    /// By exchange. A missing or forbidden one closes its channel, which then sends each of its
-    /// unconfirmed messages again, singly.
-    channels: HashMap<Text, Arc<ConfirmChannel>>,
+    /// By exchange.
+    routes: HashMap<Text, Arc<Route>>,
     unanswered: FuturesUnordered<BoxFuture<'static, Answer>>,
     /// When the broker last answered, or had nothing to answer.
     heard: Instant,
@@ -41,8 +38,8 @@ pub(super) struct Sends<'a> {
 
 impl<'a> Sends<'a> {
     pub(super) fn new(broker: &'a Broker, status: &'a Status) -> Self {
-        let (window, channels, unanswered) = Default::default();
-        Self { broker, status, window, channels, unanswered, heard: Instant::now() }
+        let (window, routes, unanswered) = Default::default();
+        Self { broker, status, window, routes, unanswered, heard: Instant::now() }
     }
 
     /// Keeps sending until `work` is done.
@@ -95,25 +92,25 @@ impl<'a> Sends<'a> {
             return;
         }
         while let Some(Row { id, attempts, record, .. }) = self.window.next() {
-            let sending = entry::open(&record).map(|sent| (self.channel(&sent.0), sent));
+            let sending = entry::open(&record).map(|sent| (self.route(&sent.0), sent));
             let answer = async move {
-                let (channel, sent) = sending.map_err(|error| Failed { error, sent: None })?;
-                let answer = channel.send(sent.0.clone(), sent.1.clone()).await;
+                let (route, sent) = sending.map_err(|error| Failed { error, sent: None })?;
+                let answer = route.send(sent.0.clone(), sent.1.clone()).await;
                 answer.map_err(|error| Box::new(Failed { error, sent: Some(sent) }))
             };
             self.unanswered.push(answer.map(move |answer| (id, attempts, answer)).boxed());
         }
     }
 
-    fn channel(&mut self, Destination { exchange, .. }: &Destination) -> Arc<ConfirmChannel> {
-        if let Some(channel) = self.channels.get(exchange) {
-            return Arc::clone(channel);
+    fn route(&mut self, Destination { exchange, .. }: &Destination) -> Arc<Route> {
+        if let Some(route) = self.routes.get(exchange) {
+            return Arc::clone(route);
         }
-        if self.channels.len() >= KEPT_CHANNELS {
-            self.channels.retain(|_, channel| Arc::strong_count(channel) > 1);
+        if self.routes.len() >= KEPT_ROUTES {
+            self.routes.retain(|_, route| Arc::strong_count(route) > 1);
         }
-        let channel = Arc::new(self.broker.0.publishing.relay_channel());
-        Arc::clone(self.channels.entry(exchange.clone()).or_insert(channel))
+        let route = Arc::new(Route::new(self.broker.0.publishing.relay_channel()));
+        Arc::clone(self.routes.entry(exchange.clone()).or_insert(route))
     }
 
     /// A channel sends again by itself through any outage, so an error is about the message.
@@ -136,9 +133,9 @@ impl<'a> Sends<'a> {
     }
 
     fn report_silence(&self) {
-        let waiting = self.channels.values().find(|channel| Arc::strong_count(channel) > 1);
-        if let Some(channel) = waiting.filter(|_| self.heard.elapsed() >= SILENCE) {
-            self.status.report(Part::Broker, Some(channel.delay()));
+        let waiting = self.routes.values().find(|route| Arc::strong_count(route) > 1);
+        if let Some(route) = waiting.filter(|_| self.heard.elapsed() >= SILENCE) {
+            self.status.report(Part::Broker, Some(route.channel.delay()));
         }
     }
 }

@@ -82,12 +82,12 @@ impl<DB: Database> Store<DB> {
                     WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip('{snapshot}'))) AND {mine})) END"
             ),
         };
-        let rows = format!(
-            "SELECT id, key, message FROM {READY} WHERE id > (SELECT {start}) AND {mine} ORDER BY id LIMIT {ROWS}"
+        let filter = format!("id > (SELECT {start}) AND {mine}");
+        let page = format!(
+            "SELECT id, key, message, 0, (SELECT 1 FROM {HELD} AS h WHERE h.key = r.key LIMIT 1)
+            FROM {READY} AS r WHERE {} ORDER BY id",
+            Self::KIND.first(READY, &filter, "id", (ROWS, BYTES), "")
         );
-        let blocked = format!("(SELECT 1 FROM {HELD} AS h WHERE h.key = r.key LIMIT 1)");
-        let page =
-            Self::KIND.within(BYTES, &format!("id, key, message, 0, {blocked}"), &rows, "id");
         let sql = match Self::KIND {
             Kind::Postgres => format!(
                 "SELECT 0, {STARTED}, pg_current_snapshot()::text::bytea, 0, 0 UNION ALL ({page})"
@@ -121,25 +121,21 @@ impl<DB: Database> Store<DB> {
 
     /// The held rows whose time has come, and those behind the ones that have not been refused.
     pub(super) async fn read_held(&self, shards: Shards) -> sqlx::Result<Vec<Row>> {
-        const COLUMNS: &str = "id, key, message, attempts, 0";
         const KEYS_FOLLOWED: usize = 16;
-        let (mine, now) = (shards.condition(), Self::KIND.now());
-        let heads = format!(
-            "SELECT * FROM {HELD} AS h WHERE due_at <= {now} AND {mine}
-            AND id = (SELECT min(id) FROM {HELD} WHERE key = h.key) ORDER BY due_at LIMIT {}",
-            ROWS / 4
-        );
-        let heads = self.query(&Self::KIND.within(BYTES, COLUMNS, &heads, "due_at")).await?;
+        let select = |filter: &str, order, most| {
+            let first = Self::KIND.first(HELD, filter, order, most, "");
+            format!("SELECT id, key, message, attempts, 0 FROM {HELD} WHERE {first} ORDER BY id;")
+        };
+        let (mine, now, head) = (shards.condition(), Self::KIND.now(), dialect::head_of("c.key"));
+        let due = format!("due_at <= {now} AND {mine} AND id = {head}");
+        let heads = self.query(&select(&due, "due_at, id", (ROWS / 4, BYTES))).await?;
         let mut rows = Self::rows(heads, true)?;
         let untried = rows.iter().filter(|row| row.attempts == 0).take(KEYS_FOLLOWED);
         let followed: Vec<_> = untried.map(|row| row.id).collect();
         let mut behind = String::new();
         for RowId { id, key, .. } in &followed {
-            let most = ROWS / followed.len();
-            let rows = format!(
-                "SELECT * FROM {HELD} WHERE key = {key} AND id > {id} ORDER BY id LIMIT {most}"
-            );
-            behind += &(Self::KIND.within(BYTES / followed.len(), COLUMNS, &rows, "id") + ";");
+            let most = (ROWS / followed.len(), BYTES / followed.len());
+            behind += &select(&format!("key = {key} AND id > {id}"), "id", most);
         }
         if !behind.is_empty() {
             rows.extend(Self::rows(self.query(&behind).await?, true)?);
@@ -172,23 +168,20 @@ impl<DB: Database> Store<DB> {
     pub(super) async fn promote(&self, shards: Shards) -> sqlx::Result<bool> {
         let (mine, now) = (shards.condition(), Self::KIND.now());
         let lock = Self::KIND.pick("FOR UPDATE SKIP LOCKED", "");
-        let due = format!(
-            "SELECT * FROM {SCHEDULED} WHERE due_at <= {now} AND {mine} ORDER BY due_at, id LIMIT {ROWS} {lock}"
-        );
-        let first = |columns| Self::KIND.within(BYTES, columns, &due, "due_at, id");
-        let insert = format!("INSERT INTO {READY} (key, message, created_at)");
+        let due = format!("due_at <= {now} AND {mine}");
+        let due = Self::KIND.first(SCHEDULED, &due, "due_at, id", (ROWS, BYTES), lock);
+        let insert =
+            format!("INSERT INTO {READY} (key, message, created_at) SELECT key, message, due_at");
         let sql = match Self::KIND {
             Kind::Postgres => format!(
-                "WITH due AS (DELETE FROM {SCHEDULED} WHERE id = ANY (ARRAY({})) RETURNING *)
-                {insert} SELECT key, message, due_at FROM due ORDER BY due_at, id RETURNING 1",
-                first("id")
+                "WITH due AS (DELETE FROM {SCHEDULED} WHERE {due} RETURNING *)
+                {insert} FROM due ORDER BY due_at, id RETURNING 1"
             ),
             Kind::Sqlite => format!(
-                "{insert} {};
+                "{insert} FROM {SCHEDULED} WHERE {due} ORDER BY due_at, id;
                 DELETE FROM {SCHEDULED} WHERE id IN (
                     SELECT id FROM {SCHEDULED} WHERE {mine} ORDER BY due_at, id LIMIT (SELECT changes())
-                ) RETURNING 1",
-                first("key, message, due_at")
+                ) RETURNING 1"
             ),
         };
         Ok(!self.change(&sql).await?.is_empty())

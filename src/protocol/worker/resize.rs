@@ -144,7 +144,9 @@ impl Worker {
         // Whoever sets a prefetch wants a buffer, as long as the calls are no slower than usual.
         let patience = if self.prefetch.is_constant() { self.slots.patience() } else { limit };
         let patience = patience.saturating_add(self.admission.pace().unwrap_or_default());
-        let stuck = self.out.is_due(after(session.last_taken.max(arrived), patience), now);
+        // Suspects that run alone leave it one by one, however many slots there are.
+        let stuck = self.out.is_due(after(session.last_taken.max(arrived), patience), now)
+            || (self.admission.is_claimed() && !self.rules.is_ordered());
         let needed = prefetch.is_some_and(|prefetch| !is_excess(prefetch.into(), self.target()));
         if stuck { Some(Hoarding::Stuck) } else { (!needed).then_some(Hoarding::Slow) }
     }

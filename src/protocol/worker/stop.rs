@@ -180,8 +180,10 @@ impl Worker {
         stop.held_at_end.get_or_insert(held);
         stop.leave_buffer();
         session.flush(&mut self.out, now);
-        // What arrives may be so near the limit that it must be rescued.
-        let endangered = stop.consumed && session.risk > Some(Risk::Low);
+        // The returned messages that it has asked for may be so near the limit that they must be
+        // rescued.
+        let endangered =
+            stop.consumed && session.returned != Returned::Taken && session.limit.get().is_some();
         if (endangered || session.limit.can_be_inherited())
             && !session.nothing_in_transit(&mut self.out, now)
         {

@@ -12,6 +12,8 @@ use super::rig::*;
 on_each_database!(
     a_refused_message_shows_in_health_and_its_key_goes_on_in_order_once_it_is_taken,
     a_message_that_is_discarded_lets_the_next_of_its_key_go,
+    a_discard_lets_no_message_overtake_one_that_has_just_been_read,
+    a_missing_exchange_is_asked_for_rarely_and_holds_up_no_other,
     a_full_queue_takes_a_keys_messages_in_order,
     a_damaged_row_is_held_and_stops_no_other,
 );
@@ -64,6 +66,33 @@ async fn a_message_that_is_discarded_lets_the_next_of_its_key_go<DB: Database>()
     assert_eq!(rig.outbox.refused().discard().await.unwrap(), 2);
     assert_eq!(rig.texts(2).await, ["after b", "after a"]);
     rig.until_empty().await;
+}
+
+async fn a_discard_lets_no_message_overtake_one_that_has_just_been_read<DB: Database>() {
+    let rig = Rig::<DB>::new().await;
+    let _relay = rig.relay().await;
+    for key in 0..8 {
+        rig.commit(Destination::queue("typo"), [keyed(key, "lost")]).await;
+        until_refused(&rig, 1).await;
+        rig.commit(q(), [keyed(key, 0)]).await;
+        tokio::time::sleep(crate::support::ms(2 * key)).await;
+        rig.outbox.refused().discard().await.unwrap();
+        rig.commit(q(), [keyed(key, 1)]).await;
+        rig.assert_in_order(2 * (key as usize + 1)).await;
+    }
+}
+
+async fn a_missing_exchange_is_asked_for_rarely_and_holds_up_no_other<DB: Database>() {
+    let rig = Rig::<DB>::new().await;
+    let proxy = rig.rabbit.proxy();
+    rig.commit(Destination::exchange("missing", ""), vec![Message::default(); 5000]).await;
+    rig.commit(q(), [Message::text("healthy")]).await;
+
+    let broker = crate::support::connect(proxy.url()).await;
+    let _relay = rig.outbox.relay(&broker).start().await.unwrap();
+
+    assert_eq!(rig.texts(1).await, ["healthy"]);
+    assert!(proxy.sent("basic.publish").len() < 100);
 }
 
 async fn a_full_queue_takes_a_keys_messages_in_order<DB: Database>() {
