@@ -201,7 +201,8 @@ impl Connection {
     /// channels have them all.
     fn reserve(&self, slot: &Slot) -> Result<bool, Error> {
         let (mut roster, mut ceilings) = (lock(&self.socket.roster), lock(&self.socket.ceilings));
-        ceilings.check(self.slots.promised() + usize::from(!slot.is_lasting()))?;
+        ceilings
+            .check(self.slots.promised() + usize::from(!slot.is_lasting()), || roster.open())?;
         let room = ceilings.room(roster.last_closed, Instant::now());
         let reserved = roster.reserve(room);
         if !reserved && room > 0 {

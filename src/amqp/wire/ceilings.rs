@@ -64,12 +64,17 @@ impl Ceilings {
         }
     }
 
-    /// Fails with the limit unless a connection may have this many channels.
-    pub(in crate::amqp) fn check(&mut self, channels: usize) -> Result<(), Error> {
+    /// Fails with the limit unless a connection may have this many channels. It has `open` now.
+    pub(in crate::amqp) fn check(
+        &mut self,
+        channels: usize,
+        open: impl Fn() -> usize,
+    ) -> Result<(), Error> {
         let Some(ceiling) = self.channels.as_mut().filter(|ceiling| channels > ceiling.most) else {
             return Ok(());
         };
-        ceiling.wanted = true;
+        // A probe would take the room that the connection has yet to fill for more room.
+        ceiling.wanted |= open() >= ceiling.most;
         Err(ceiling.cause())
     }
 
@@ -175,7 +180,7 @@ mod tests {
                     opened += 1;
                     self.ceilings.end_probe(step.min(limit - self.has), self.now);
                 }
-                let allowed = self.ceilings.check(self.has + 1).is_ok();
+                let allowed = self.ceilings.check(self.has + 1, || self.has).is_ok();
                 if !allowed || self.ceilings.room(None, self.now) <= self.has {
                     continue;
                 } else if self.has < limit {

@@ -44,6 +44,11 @@ impl Roster {
         self.channels.len()
     }
 
+    /// Those of them that it is sure to count still.
+    pub(in crate::amqp) fn open(&self) -> usize {
+        self.channels.values().filter(|state| **state == State::Open).count()
+    }
+
     #[cfg(test)]
     pub(in crate::amqp) fn opening(&self) -> usize {
         self.opening

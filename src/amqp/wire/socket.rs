@@ -209,7 +209,7 @@ impl Socket {
                 },
             );
             if let Err(error) = &fed {
-                let granted = lock(&self.roster).granted();
+                let granted = lock(&self.roster).open();
                 lock(&self.ceilings).learn(error, granted, Instant::now());
             }
             // Even ahead of a fault, since the roster has counted these answers as given.

@@ -17,8 +17,10 @@ static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = this_test.parent().unwrap().read_dir().unwrap();
     let mut builds: Vec<_> = files.map(|file| file.unwrap().path()).filter(is_ours).collect();
     builds.sort_by_key(|path| path.metadata().unwrap().modified().unwrap());
-    // A newer build may come from another toolchain.
-    let usable = |build: &PathBuf| compile(build, "builder.handler(async |_: String| ())").is_ok();
+    // A newer build may come from another toolchain, or have other features.
+    let postgres = if cfg!(feature = "postgres") { "use outbox::sqlx::Postgres;" } else { "" };
+    let correct = format!("{postgres} builder.handler(async |_: String| ())");
+    let usable = |build: &PathBuf| compile(build, &correct).is_ok();
     builds.into_iter().rfind(usable).expect("rustc compiles a correct handler")
 });
 
@@ -133,6 +135,8 @@ fn every_public_call_can_be_spawned_from_twelve_async_functions_deep() {
         ("idempotency::Inbox<idempotency::sqlx::Postgres>", "it.set_up()"),
         #[cfg(feature = "postgres")]
         ("idempotency::Inbox<idempotency::sqlx::Postgres>", "it.prune()"),
+        #[cfg(feature = "postgres")]
+        ("(outbox::Outbox<outbox::sqlx::Postgres>, Broker)", "it.0.relay(&it.1).start()"),
         ("Delivery", "it.cancelled()"),
         ("testing::TestContainer", "it.deliver(Message::default())"),
     ];
