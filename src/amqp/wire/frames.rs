@@ -30,6 +30,7 @@ pub(crate) const FRAME_HEADROOM: usize = 1536;
 pub(in crate::amqp) type Method = (u16, u16);
 pub(in crate::amqp) const CONNECTION_START: Method = (10, 10);
 pub(in crate::amqp) const CONNECTION_CLOSE: Method = (10, 50);
+pub(in crate::amqp) const CONNECTION_CLOSE_OK: Method = (10, 51);
 pub(in crate::amqp) const CONNECTION_BLOCKED: Method = (10, 60);
 pub(in crate::amqp) const CONNECTION_UNBLOCKED: Method = (10, 61);
 pub(in crate::amqp) const CHANNEL_OPEN: Method = (20, 10);

@@ -200,6 +200,10 @@ impl Guard {
             CONNECTION_CLOSE => {
                 return Some(Err(fault::closed_by_broker(input.u16()?, input.short()?)));
             }
+            // lapin logs an error if this comes right behind a channel's own close.
+            CONNECTION_CLOSE_OK => {
+                return Some(Err(Error::new(ErrorKind::Connection, "the connection was closed")));
+            }
             CONNECTION_BLOCKED => {
                 sink.blocked(Some(String::from_utf8_lossy(input.short()?).into()))
             }
