@@ -13,6 +13,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 use super::QueueContext;
 use crate::{
@@ -40,6 +41,8 @@ pub(super) struct MarkKeeper {
     /// For those that were retracted while they were being placed or counted.
     unwanted: HashMap<u64, Forget>,
     work: FuturesUnordered<BoxFuture<'static, Option<Counted>>>,
+    /// The part of the work that removes marks.
+    removals: TaskTracker,
 }
 
 struct Counted {
@@ -60,8 +63,9 @@ struct Mark {
 
 impl MarkKeeper {
     pub(super) fn new(context: &Arc<QueueContext>) -> Self {
-        let (held, unwanted, work) = Default::default();
-        Self { context: Arc::clone(context), held, unwanted, work }
+        let ((held, unwanted, work), removals) = (Default::default(), TaskTracker::new());
+        removals.close();
+        Self { context: Arc::clone(context), held, unwanted, work, removals }
     }
 
     pub(super) fn request(&mut self, request: MarkRequest) {
@@ -72,11 +76,18 @@ impl MarkKeeper {
             }
             MarkRequest::Place { id, subject } => {
                 let held = self.held.insert(id, None).flatten();
-                self.work.push(count(context, id, subject, true, held).map(Some).boxed());
+                // A call that runs alone is likely to end the process, and with it any removal.
+                let removals = matches!(subject, Subject::Alone(_)).then(|| self.removals.clone());
+                self.work.push(Box::pin(async move {
+                    if let Some(removals) = removals {
+                        let _ = timeout(PATIENCE, removals.wait()).await;
+                    }
+                    Some(count(context, id, subject, true, held).await)
+                }));
             }
             MarkRequest::Erase(subject) => {
                 let queue = queue_of(&context, subject);
-                self.work.push(erase(context, queue).map(|()| None).boxed());
+                self.remove(erase(context, queue));
             }
             MarkRequest::Retract { id, forget } => match self.held.remove(&id) {
                 Some(Some(mark)) => self.retract(mark, forget),
@@ -89,7 +100,11 @@ impl MarkKeeper {
     fn retract(&mut self, mut mark: Mark, forget: Forget) {
         // At once, since the next call may be the one that kills the process.
         mark.ack();
-        self.work.push(mark.remove(Arc::clone(&self.context), forget).map(|()| None).boxed());
+        self.remove(mark.remove(Arc::clone(&self.context), forget));
+    }
+
+    fn remove(&mut self, removal: impl Future<Output = ()> + Send + 'static) {
+        self.work.push(self.removals.track_future(removal).map(|()| None).boxed());
     }
 
     pub(super) async fn next(&mut self) -> Event {

@@ -21,19 +21,17 @@ pub(super) const CANCEL: &str =
 
 /// Takes the record and the key, and gives the id.
 pub(super) fn insert(kind: Kind, keyed: bool) -> &'static str {
-    // Holding the key's lock from before the id is drawn until the commit puts a key's ids in
-    // commit order. PostgreSQL has room for only a few thousand locks, so after 1,000 keyed sends a
-    // transaction locks all keys at once, with the lock that the others share.
-    const LOCKING: &str = "INSERT INTO rabbit_listener_outbox (message, key) SELECT $1, $2 FROM (
-        SELECT CASE WHEN set_config('rabbit_listener.keyed_sends', (1 + coalesce(nullif(
-                current_setting('rabbit_listener.keyed_sends', true), ''), '0')::int)::text, true
-            )::int <= 1000
-        THEN pg_advisory_xact_lock_shared(1919706232, 0)::text || pg_advisory_xact_lock($2)::text
-        ELSE pg_advisory_xact_lock(1919706232, 0)::text END
-    ) AS locked RETURNING id";
+    // It notes the key for the trigger that puts the row in commit order. PostgreSQL has room for
+    // only a few thousand locks, so past about 200 keys the trigger locks all at once.
+    const NOTING: &str = "INSERT INTO rabbit_listener_outbox (message, key) SELECT $1, $2 FROM (
+        SELECT set_config('rabbit_listener.keys', CASE
+            WHEN noted = 'all' OR length(noted) > 4000 THEN 'all'
+            ELSE concat_ws(',', nullif(noted, ''), $2) END, true)
+        FROM current_setting('rabbit_listener.keys', true) AS noted
+    ) AS noting RETURNING id";
     const PLAIN: &str =
         "INSERT INTO rabbit_listener_outbox (message, key) VALUES ($1, $2) RETURNING id";
-    if keyed { kind.pick(LOCKING, PLAIN) } else { PLAIN }
+    if keyed { kind.pick(NOTING, PLAIN) } else { PLAIN }
 }
 
 /// Takes the record, the message's id, the key, a Unix time and a wait, both in milliseconds.
@@ -63,10 +61,10 @@ impl Kind {
         self.pick("now()", "unixepoch('subsec')")
     }
 
-    /// The milliseconds from `earlier` to `later`.
-    pub(super) fn millis_between(self, earlier: &str, later: &str) -> String {
+    /// A time as Unix milliseconds, rounded.
+    pub(super) fn unix_millis(self, time: &str) -> String {
         let seconds = self.pick("extract(epoch FROM ", "(");
-        format!("CAST({seconds}{later} - {earlier}) * 1000 AS BIGINT)")
+        format!("CAST(round({seconds}{time}) * 1000) AS BIGINT)")
     }
 
     /// Any text as a literal, which has only hex digits between its quotes.

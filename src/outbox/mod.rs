@@ -80,8 +80,7 @@ impl<DB: OutboxDatabase> Outbox<DB> {
     /// Adds a message to `transaction`, and returns its id. It is sent once that commits. With
     /// `None`, it goes to its own destination.
     ///
-    /// Messages with the same [key](Message::with_key) arrive in the order of their commits. On
-    /// PostgreSQL this waits until any other transaction that has sent with that key has ended.
+    /// Messages with the same [key](Message::with_key) arrive in the order of their commits.
     ///
     /// # Errors
     /// If no broker could take the message, which leaves the transaction as it was, or if the

@@ -7,13 +7,42 @@ CREATE TABLE IF NOT EXISTS rabbit_listener_outbox (
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX IF NOT EXISTS rabbit_listener_outbox_xid ON rabbit_listener_outbox (xid);
 
+-- A transaction that has sent with keys locks them at its commit, all at once and in order, so that
+-- it cannot deadlock. Its rows then draw new ids, which puts each key's ids in commit order.
+CREATE OR REPLACE FUNCTION rabbit_listener_outbox_order() RETURNS trigger
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    keys TEXT := current_setting('rabbit_listener.keys');
+BEGIN
+    IF keys = 'all' THEN
+        PERFORM pg_advisory_xact_lock(1919706232, 0);
+    ELSIF keys <> '' THEN
+        PERFORM pg_advisory_xact_lock_shared(1919706232, 0), pg_advisory_xact_lock(key)
+        FROM unnest(string_to_array(keys, ',')::BIGINT[]) AS key ORDER BY key;
+    END IF;
+    keys := set_config('rabbit_listener.keys', '', true);
+    -- Through an index, serializable transactions would fail each other.
+    UPDATE rabbit_listener_outbox SET id = DEFAULT WHERE ctid = NEW.ctid AND id = NEW.id;
+    RETURN NULL;
+END $$;
+DO $$ BEGIN
+    CREATE CONSTRAINT TRIGGER rabbit_listener_outbox_order AFTER INSERT ON rabbit_listener_outbox
+    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW
+    WHEN (current_setting('rabbit_listener.keys', true) <> '')
+    EXECUTE FUNCTION rabbit_listener_outbox_order();
+EXCEPTION WHEN duplicate_object THEN NULL;
+END $$;
+
 CREATE TABLE IF NOT EXISTS rabbit_listener_outbox_scheduled (
     id         BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     key        BIGINT NOT NULL,
     message    BYTEA NOT NULL,
     message_id BYTEA NOT NULL,
-    due_at     TIMESTAMPTZ NOT NULL
+    due_at     TIMESTAMPTZ NOT NULL,
+    xid        XID8 NOT NULL DEFAULT pg_current_xact_id()
 );
+CREATE INDEX IF NOT EXISTS rabbit_listener_outbox_scheduled_xid
+    ON rabbit_listener_outbox_scheduled (xid);
 CREATE INDEX IF NOT EXISTS rabbit_listener_outbox_scheduled_due
     ON rabbit_listener_outbox_scheduled (due_at, id);
 CREATE INDEX IF NOT EXISTS rabbit_listener_outbox_scheduled_message

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Mutex};
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::shards::Shards;
+use super::{shards::Shards, window::RowId};
 use crate::util::lock;
 
 /// Rows that were rolled back never come, and make way for later ones.
@@ -23,15 +23,15 @@ pub(in crate::outbox) struct Expected {
 struct State {
     /// Those of the relay in this process, if there is one.
     shards: Shards,
-    /// By id, with when each was written.
-    rows: BTreeMap<i64, Instant>,
+    /// By id, each with its key and when it was written.
+    rows: BTreeMap<i64, (i64, Instant)>,
 }
 
 impl Expected {
     pub(in crate::outbox) fn add(&self, id: i64, key: i64) {
         let mut state = lock(&self.state);
         if state.shards.has(key) {
-            state.rows.insert(id, Instant::now());
+            state.rows.insert(id, (key, Instant::now()));
             if state.rows.len() > MOST {
                 state.rows.pop_first();
             }
@@ -43,13 +43,19 @@ impl Expected {
         lock(&self.state).shards = shards;
     }
 
-    pub(super) fn seen(&self, ids: impl IntoIterator<Item = i64>) {
-        let mut state = lock(&self.state);
-        ids.into_iter().for_each(|id| _ = state.rows.remove(&id));
+    /// A row can have got a later id at its commit.
+    pub(super) fn seen(&self, rows: impl IntoIterator<Item = RowId>) {
+        let expected = &mut lock(&self.state).rows;
+        for row in rows {
+            if let Some((&id, _)) = expected.range(..=row.id).rfind(|(_, (key, _))| *key == row.key)
+            {
+                expected.remove(&id);
+            }
+        }
     }
 
     /// When the latest of them was written.
     pub(super) fn latest(&self) -> Option<Instant> {
-        lock(&self.state).rows.last_key_value().map(|(_, written)| *written)
+        lock(&self.state).rows.last_key_value().map(|(_, (_, written))| *written)
     }
 }

@@ -1,5 +1,6 @@
 //! The task that sends an outbox's messages.
 
+mod cursor;
 mod expected;
 mod lease;
 mod pump;

@@ -9,11 +9,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Expected, database_failed,
+    Expected,
+    cursor::Cursor,
+    database_failed,
     sends::Sends,
     shards::Shards,
     status::{Part, Status},
-    store::{Cursor, Page, Store},
+    store::{Page, Store},
     window::Changes,
 };
 use crate::{sql::Database, util::Backoff};
@@ -31,13 +33,19 @@ const DELETED_AT_ONCE: usize = 1024;
 /// How often it reads from the first row, and wakes held keys, in case rows were changed by hand.
 const SWEEP: Duration = Duration::from_secs(20);
 
+#[derive(Default)]
+struct Cursors {
+    ready: Cursor,
+    scheduled: Cursor,
+}
+
 pub(super) struct Pump<'a, DB: Database> {
     store: &'a Store<DB>,
     status: &'a Status,
     expected: &'a Expected,
     sends: Sends<'a>,
     shards: Shards,
-    cursor: Cursor,
+    cursors: Cursors,
     /// Taken from the window, and not yet known to be written.
     unwritten: Option<Changes>,
     /// When the latest read ended, and how many rows it gave. `None` if there are more.
@@ -53,14 +61,14 @@ impl<'a, DB: Database> Pump<'a, DB> {
         expected: &'a Expected,
         sends: Sends<'a>,
     ) -> Self {
-        let (now, (shards, cursor, unwritten, read)) = (Instant::now(), Default::default());
+        let (now, (shards, cursors, unwritten, read)) = (Instant::now(), Default::default());
         Self {
             store,
             status,
             expected,
             sends,
             shards,
-            cursor,
+            cursors,
             unwritten,
             read,
             next_poll: now,
@@ -75,7 +83,7 @@ impl<'a, DB: Database> Pump<'a, DB> {
             let failed = failure.is_some();
             self.status.report(Part::Rows, failure);
             if failed {
-                (self.cursor, self.read) = Default::default();
+                (self.cursors, self.read) = Default::default();
                 stopping
                     .run_until_cancelled(self.sends.meanwhile(sleep(backoff.next_pause())))
                     .await;
@@ -112,10 +120,10 @@ impl<'a, DB: Database> Pump<'a, DB> {
             self.poll(now).await?;
         }
         if polling || self.next_read().is_some_and(|due| due <= now) {
-            let Page { rows, has_more } =
-                self.sends.meanwhile(self.store.read(self.shards, &mut self.cursor)).await?;
+            let read = self.store.read(self.shards, &mut self.cursors.ready);
+            let Page { rows, has_more } = self.sends.meanwhile(read).await?;
             self.read = (!has_more).then(|| (Instant::now(), rows.len()));
-            self.expected.seen(rows.iter().map(|row| row.id.id));
+            self.expected.seen(rows.iter().map(|row| row.id));
             rows.into_iter().for_each(|row| self.sends.window.add(row));
         }
         Ok(())
@@ -127,7 +135,7 @@ impl<'a, DB: Database> Pump<'a, DB> {
         if granted != self.shards {
             self.sends.window.keep(granted);
             self.expected.watch(granted);
-            (self.shards, self.cursor, self.read) = (granted, Cursor::default(), None);
+            (self.shards, self.cursors, self.read) = (granted, Cursors::default(), None);
             state.in_use = state.in_use | granted;
         }
         if state.in_use != granted {
@@ -149,11 +157,12 @@ impl<'a, DB: Database> Pump<'a, DB> {
         let (store, shards) = (self.store, self.shards);
         if now >= self.next_sweep && self.read.is_some() {
             self.sends.meanwhile(store.wake_all(shards)).await?;
-            (self.next_sweep, self.cursor) = (now + SWEEP, Cursor::default());
+            (self.next_sweep, self.cursors) = (now + SWEEP, Cursors::default());
         }
-        let due = self.sends.meanwhile(store.due(shards, POLL)).await?;
+        let cursor = &mut self.cursors.scheduled;
+        let due = self.sends.meanwhile(store.due(shards, cursor, POLL)).await?;
         match due.scheduled_in {
-            Some(Duration::ZERO) if self.sends.meanwhile(store.promote(shards)).await? => {
+            Some(Duration::ZERO) if self.sends.meanwhile(store.promote(shards, cursor)).await? => {
                 self.next_poll = now;
             }
             // The database counts in whole milliseconds, or the row is being cancelled.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
+    cursor::Cursor,
     shards::Shards,
     window::{Changes, Row, RowId},
 };
@@ -23,18 +24,6 @@ const LONGEST_ERROR: usize = 1024;
 /// The pause after a first refusal, which doubles up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-
-/// How far the rows have been read. The default is not at all.
-///
-/// Reading from the first id each time would pass every deleted row that a long snapshot keeps
-/// alive. But on PostgreSQL ids do not become visible in order. So each read also remembers its
-/// snapshot, and the next goes back to the first row that was not visible in it.
-#[derive(Debug, Default)]
-pub(super) struct Cursor {
-    after: i64,
-    /// When the server started, and the snapshot.
-    seen: Option<(i64, String)>,
-}
 
 pub(super) struct Page {
     pub(super) rows: Vec<Row>,
@@ -68,37 +57,23 @@ impl<DB: Database> Store<DB> {
         self.0.change(&[Self::KIND.preamble(), sql].concat(), BULK_TIMEOUT).await
     }
 
-    /// The next rows of these shards. The cursor must start afresh when they gain one.
+    /// The next rows of these shards.
     pub(super) async fn read(&self, shards: Shards, cursor: &mut Cursor) -> sqlx::Result<Page> {
-        const STARTED: &str = "extract(epoch FROM pg_postmaster_start_time())::bigint";
-        let (mine, Cursor { after, seen }) = (shards.condition(), &*cursor);
-        // After a failover, transaction ids can be used a second time.
-        let start = match seen {
-            None => after.to_string(),
-            Some((started, snapshot)) => format!(
-                "CASE WHEN {STARTED} <> {started} THEN 0 ELSE least({after},
-                    (SELECT min(id - 1) FROM {READY} WHERE xid >= pg_snapshot_xmax('{snapshot}') AND {mine}),
-                    (SELECT min(id - 1) FROM {READY}
-                    WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip('{snapshot}'))) AND {mine})) END"
-            ),
-        };
-        let filter = format!("id > (SELECT {start}) AND {mine}");
+        let filter =
+            format!("id > {} AND {}", cursor.start(READY, "id", shards), shards.condition());
         let page = format!(
             "SELECT id, key, message, 0, (SELECT 1 FROM {HELD} AS h WHERE h.key = r.key LIMIT 1)
             FROM {READY} AS r WHERE {} ORDER BY id",
             Self::KIND.first(READY, &filter, "id", (ROWS, BYTES), "")
         );
         let sql = match Self::KIND {
-            Kind::Postgres => format!(
-                "SELECT 0, {STARTED}, pg_current_snapshot()::text::bytea, 0, 0 UNION ALL ({page})"
-            ),
+            Kind::Postgres => format!("SELECT 0, {}, 0, 0 UNION ALL ({page})", Cursor::snapshot()),
             Kind::Sqlite => page,
         };
         let mut rows = Self::rows(self.query(&sql).await?, false)?;
         if let Some(position) = rows.iter().position(|row| row.id.id == 0) {
-            let Row { id, mut record, .. } = rows.remove(position);
-            record.retain(|byte| byte.is_ascii_digit() || b":,".contains(byte));
-            cursor.seen = Some((id.key, String::from_utf8_lossy(&record).into()));
+            let Row { id, record, .. } = rows.remove(position);
+            cursor.saw(id.key, record);
         }
         let has_more =
             rows.len() == ROWS || rows.iter().map(|row| row.record.len()).sum::<usize>() >= BYTES;
@@ -143,32 +118,48 @@ impl<DB: Database> Store<DB> {
         Ok(rows)
     }
 
-    /// Looks `horizon` ahead.
-    pub(super) async fn due(&self, shards: Shards, horizon: Duration) -> sqlx::Result<Due> {
-        let (mine, now, end) = (shards.condition(), Self::KIND.now(), Self::KIND.after(horizon));
-        let wait = Self::KIND.millis_between(now, "due_at");
-        let sql = format!(
-            "SELECT 0, (SELECT 1 FROM {HELD} WHERE due_at <= {now} AND {mine} LIMIT 1);
-            SELECT 1, {wait} FROM {SCHEDULED} WHERE due_at <= {end} AND {mine} ORDER BY due_at LIMIT 1"
-        );
-        let mut due = Due { scheduled_in: None, held: false };
-        for row in self.query(&sql).await? {
-            match (DB::number(&row, 0)?, DB::number(&row, 1)?) {
-                (0, held) => due.held = held != 0,
-                (_, wait) => {
-                    due.scheduled_in = Some(Duration::from_millis(wait.try_into().unwrap_or(0)))
-                }
-            }
+    /// A condition for the scheduled rows that are due by `end`. The cursor counts in Unix
+    /// milliseconds.
+    fn scheduled(shards: Shards, cursor: &Cursor, end: &str) -> String {
+        let due = format!("due_at <= {end} AND {}", shards.condition());
+        let start = cursor.start(SCHEDULED, &Self::KIND.unix_millis("due_at"), shards);
+        match Self::KIND {
+            Kind::Postgres => format!("due_at > to_timestamp({start} / 1000.0) AND {due}"),
+            Kind::Sqlite => due,
         }
-        Ok(due)
+    }
+
+    /// Looks `horizon` ahead.
+    pub(super) async fn due(
+        &self,
+        shards: Shards,
+        cursor: &mut Cursor,
+        horizon: Duration,
+    ) -> sqlx::Result<Due> {
+        let (mine, now, end) = (shards.condition(), Self::KIND.now(), Self::KIND.after(horizon));
+        let sql = format!(
+            "SELECT (SELECT 1 FROM {HELD} WHERE due_at <= {now} AND {mine} LIMIT 1), {},
+                (SELECT {} FROM {SCHEDULED} WHERE {} ORDER BY due_at LIMIT 1), {}",
+            Self::KIND.unix_millis(now),
+            Self::KIND.unix_millis("due_at"),
+            Self::scheduled(shards, cursor, &end),
+            Self::KIND.pick(&*Cursor::snapshot(), "0"),
+        );
+        let row = self.query(&sql).await?.pop().ok_or(sqlx::Error::RowNotFound)?;
+        let (now, first) = (DB::number(&row, 1)?, Some(DB::number(&row, 2)?).filter(|&it| it != 0));
+        if Self::KIND == Kind::Postgres {
+            cursor.saw(DB::number(&row, 3)?, DB::bytes(&row, 4)?);
+            cursor.after = first.unwrap_or(now).min(now) - 1;
+        }
+        let wait = |first: i64| Duration::from_millis((first - now).try_into().unwrap_or(0));
+        Ok(Due { scheduled_in: first.map(wait), held: DB::number(&row, 0)? != 0 })
     }
 
     /// Makes scheduled rows that are due ready, and returns whether there were any. One that is being
     /// cancelled is left for later.
-    pub(super) async fn promote(&self, shards: Shards) -> sqlx::Result<bool> {
-        let (mine, now) = (shards.condition(), Self::KIND.now());
+    pub(super) async fn promote(&self, shards: Shards, cursor: &Cursor) -> sqlx::Result<bool> {
+        let (mine, due) = (shards.condition(), Self::scheduled(shards, cursor, Self::KIND.now()));
         let lock = Self::KIND.pick("FOR UPDATE SKIP LOCKED", "");
-        let due = format!("due_at <= {now} AND {mine}");
         let due = Self::KIND.first(SCHEDULED, &due, "due_at, id", (ROWS, BYTES), lock);
         let insert =
             format!("INSERT INTO {READY} (key, message, created_at) SELECT key, message, due_at");
@@ -270,7 +261,8 @@ impl<DB: Database> Store<DB> {
 
     /// Of all relays together.
     pub(super) async fn backlog(&self) -> sqlx::Result<Backlog> {
-        let age = Self::KIND.millis_between("min(created_at)", Self::KIND.now());
+        let times = [Self::KIND.now(), "min(created_at)"];
+        let age = times.map(|time| Self::KIND.unix_millis(time)).join(" - ");
         let sql = format!(
             "SELECT count(*), {age}, 0, NULL FROM {READY};
             SELECT count(*), {age}, count(error), max(error) FROM {HELD}"

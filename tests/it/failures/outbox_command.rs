@@ -80,6 +80,31 @@ mod postgres {
     use super::*;
 
     #[tokio::test]
+    async fn a_server_that_has_tls_is_reached_over_it_and_checked() {
+        let (server, ours) = (Postgres::private().await, harness::Certificates::generate("ours"));
+        let pem = [&*ours.server.certificate, &ours.server.key].concat();
+        // The server writes the file itself, since it takes a key only from one that it owns.
+        let write =
+            format!("COPY (SELECT string_to_table('{pem}', E'\\n')) TO PROGRAM 'cat > tls.pem'");
+        server.sql(&write).await;
+        for setting in ["ssl_cert_file = 'tls.pem'", "ssl_key_file = 'tls.pem'", "ssl = on"] {
+            server.sql(&format!("ALTER SYSTEM SET {setting}")).await;
+        }
+        server.stop().await;
+        server.start().await;
+        refuse::<sqlx::Postgres>(&server.url(), "nowhere", &["a"]).await;
+
+        for (ca, expected) in [(ours.ca, 0), (harness::Certificates::generate("other").ca, 1)] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, ca).unwrap();
+            let (url, ca) = (server.url().replace("127.0.0.1", "localhost"), file.path().display());
+            let url = format!("{url}?sslmode=verify-full&sslrootcert={ca}");
+            let (code, _, error) = run(&url, &["list"]).await;
+            assert_eq!((code, error.contains("certificate")), (expected, expected == 1), "{error}");
+        }
+    }
+
+    #[tokio::test]
     async fn refused_messages_are_listed_retried_and_dropped_without_a_broker() {
         let server = Postgres::shared().await;
         list_retry_and_drop::<sqlx::Postgres>(&server.url()).await;

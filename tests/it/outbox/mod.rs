@@ -14,10 +14,12 @@ macro_rules! on_each_database {
     };
 }
 
+#[cfg(all(unix, feature = "postgres"))]
+mod pgbouncer;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod refusals;
 mod relays;
-mod rig;
+pub(crate) mod rig;
 mod scheduling;
 mod sending;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use harness::{Postgres, eventually, throughout};
+use harness::{PATIENCE, Postgres, eventually, throughout, within};
 use rabbit_listener::{
     Broker, Destination, Failure, FailureKind, Message, Queue, State,
     idempotency::Inbox,
@@ -60,13 +60,26 @@ async fn a_row_that_commits_late_is_not_skipped_and_holds_up_no_other() {
     }
 }
 
+/// Makes the table `commits`, each of whose new rows runs `block` when it commits.
+async fn at_each_commit(rig: &Rig<Pg>, block: &str) {
+    let sql = format!(
+        "CREATE TABLE commits (key INT, id TEXT, turn BIGSERIAL);
+        CREATE FUNCTION committing() RETURNS trigger LANGUAGE plpgsql AS $$ {block} $$;
+        CREATE CONSTRAINT TRIGGER committing AFTER INSERT ON commits INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION committing()"
+    );
+    Pg::run(&rig.pool, &sql).await;
+}
+
 #[tokio::test]
 async fn many_writers_and_relays_keep_each_keys_commit_order() {
     let rig = Rig::<Pg>::new().await;
     let _relays =
         (rig.relay().await, Outbox::new(rig.pool.clone()).relay(&rig.broker).start().await);
-    // The counter is drawn last, so that its order is that of the commits.
-    Pg::run(&rig.pool, "CREATE TABLE commits (key INT, id TEXT, turn BIGSERIAL)").await;
+    // The turn is drawn as the last step of the commit.
+    let turns = "BEGIN PERFORM pg_sleep(random() / 300);
+        UPDATE commits SET turn = DEFAULT WHERE id = NEW.id; RETURN NULL; END";
+    at_each_commit(&rig, turns).await;
     let write = async |writer: usize| {
         for number in 0..60 {
             let (mut tx, key) = (rig.pool.begin().await.unwrap(), (writer + number) % 3);
@@ -89,23 +102,134 @@ async fn many_writers_and_relays_keep_each_keys_commit_order() {
 }
 
 #[tokio::test]
-async fn a_transaction_takes_a_bounded_number_of_locks_and_still_excludes_its_keys() {
+async fn a_commit_takes_a_bounded_number_of_locks_and_still_excludes_its_keys() {
     let rig = Rig::<Pg>::new().await;
-    let mut large = rig.pool.begin().await.unwrap();
+    at_each_commit(&rig, "BEGIN LOCK TABLE gate; RETURN NULL; END").await;
+    Pg::run(&rig.pool, "CREATE TABLE gate ()").await;
+    let (mut gate, mut large) = (rig.pool.begin().await.unwrap(), rig.pool.begin().await.unwrap());
+    sqlx::query("LOCK TABLE gate").execute(&mut *gate).await.unwrap();
     for key in 0..1500 {
         rig.outbox.send(&mut large, q(), keyed(key, 0)).await.unwrap();
     }
-    let locks = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'
-        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-    assert_eq!(Pg::run(&rig.pool, locks).await, 1002);
+    sqlx::query("INSERT INTO commits DEFAULT VALUES").execute(&mut *large).await.unwrap();
+    let until = async |count, which| {
+        let locks = format!(
+            "SELECT count(*) FROM pg_locks WHERE {which} AND locktype = 'advisory'
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        );
+        eventually(which, || async { Pg::run(&rig.pool, &locks).await == count }).await;
+    };
 
-    let waiting = format!("{locks} AND NOT granted");
-    tokio::join!(rig.commit(q(), [keyed(1499, 1)]), async {
-        eventually("the other waits", || async { Pg::run(&rig.pool, &waiting).await == 1 }).await;
-        large.commit().await.unwrap();
+    let other = async {
+        until(1, "granted").await;
+        rig.commit(q(), [keyed(1499, 1)]).await;
+    };
+    let (committed, ..) = tokio::join!(large.commit(), other, async {
+        until(1, "NOT granted").await;
+        gate.commit().await.unwrap();
     });
+
+    committed.unwrap();
     let _relay = rig.relay().await;
     rig.assert_in_order(1501).await;
+}
+
+#[tokio::test]
+async fn the_transaction_that_sends_first_and_commits_last_comes_last() {
+    for keys in [2, 1200] {
+        let rig = Rig::<Pg>::new().await;
+        let mut slow = rig.pool.begin().await.unwrap();
+        for key in 0..keys {
+            rig.outbox.send(&mut slow, q(), keyed(key, 1)).await.unwrap();
+        }
+        within(PATIENCE, rig.commit(q(), (0..keys).rev().map(|key| keyed(key, 0)))).await;
+        rig.outbox.send(&mut slow, q(), keyed(0, 2)).await.unwrap();
+        slow.commit().await.unwrap();
+
+        let _relay = rig.relay().await;
+        assert_eq!(rig.assert_in_order(2 * keys + 1).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn writers_that_cross_their_keys_never_fail_each_other_at_any_isolation() {
+    let rig = Rig::<Pg>::new().await;
+    let write = async |writer: u64| {
+        let mut random = fastrand::Rng::with_seed(writer);
+        for round in 0..40 {
+            let level = ["BEGIN", "BEGIN ISOLATION LEVEL SERIALIZABLE"][round / 20];
+            let mut tx = rig.pool.begin_with(level).await.unwrap();
+            for _ in 0..if round % 10 == 0 { 250 } else { 4 } {
+                rig.outbox.send(&mut tx, q(), keyed(random.u8(..6), 0)).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        }
+    };
+    join_all((0..6).map(write)).await;
+    assert_eq!(rig.rows("").await, 6 * (4 * 250 + 36 * 4));
+}
+
+#[tokio::test]
+async fn order_holds_through_savepoints_and_immediate_constraints() {
+    let rig = Rig::<Pg>::new().await;
+    let mut tx = rig.pool.begin().await.unwrap();
+    let steps = ["SAVEPOINT s", "ROLLBACK TO s", "SET CONSTRAINTS ALL IMMEDIATE", "SELECT"];
+    for (number, step) in [1, 9, 2, 3].into_iter().zip(steps) {
+        rig.outbox.send(&mut tx, q(), keyed("k", number)).await.unwrap();
+        if number == 2 {
+            rig.commit(q(), [keyed("k", 0)]).await;
+        }
+        sqlx::query(step).execute(&mut *tx).await.unwrap();
+    }
+    tx.commit().await.unwrap();
+
+    let _relay = rig.relay().await;
+    assert_eq!(rig.assert_in_order(4).await, 0);
+}
+
+#[tokio::test]
+async fn a_scheduled_row_that_commits_after_its_time_is_not_skipped() {
+    let rig = Rig::<Pg>::new().await;
+    let _relay = rig.relay().await;
+    for round in 0..5 {
+        let mut slow = rig.pool.begin().await.unwrap();
+        rig.outbox.send_after(&mut slow, ms(0), q(), keyed("slow", 2 * round)).await.unwrap();
+        let mut quick = rig.pool.acquire().await.unwrap();
+        rig.outbox.send_after(&mut quick, ms(100), q(), keyed("quick", round)).await.unwrap();
+        rig.seen.at_least(3 * round + 1).await;
+        rig.outbox.send_after(&mut slow, ms(0), q(), keyed("slow", 2 * round + 1)).await.unwrap();
+        slow.commit().await.unwrap();
+        rig.assert_in_order(3 * round + 3).await;
+    }
+}
+
+#[tokio::test]
+async fn a_relay_does_not_keep_passing_the_dead_rows_that_a_snapshot_holds() {
+    const DEAD: i64 = 20_000;
+    let rig = Rig::<Pg>::new().await;
+    let mut snapshot = rig.pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
+    sqlx::query("SELECT").execute(&mut *snapshot).await.unwrap();
+    let bury = format!(
+        "INSERT INTO rabbit_listener_outbox (key, message) SELECT n, '' FROM generate_series(1, {DEAD}) AS n;
+        INSERT INTO rabbit_listener_outbox_scheduled (key, message, message_id, due_at)
+        SELECT key, '', '', created_at FROM rabbit_listener_outbox;
+        DELETE FROM rabbit_listener_outbox; DELETE FROM rabbit_listener_outbox_scheduled"
+    );
+    Pg::run(&rig.pool, &bury).await;
+
+    let _relay = rig.relay().await;
+
+    for index in ["pkey", "scheduled_due"] {
+        let sql = |what| {
+            format!(
+                "SELECT {what} FROM pg_stat_user_indexes
+                WHERE indexrelname = 'rabbit_listener_outbox_{index}'"
+            )
+        };
+        eventually("it has polled", || async { Pg::run(&rig.pool, &sql("idx_scan")).await > 50 })
+            .await;
+        assert!(Pg::run(&rig.pool, &sql("idx_tup_read / idx_scan")).await < DEAD / 4, "{index}");
+    }
 }
 
 #[tokio::test]

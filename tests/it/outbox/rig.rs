@@ -10,7 +10,7 @@ use rabbit_listener::{
 
 use crate::support::{Seen, builder, record, setup};
 
-pub(super) trait Database: OutboxDatabase {
+pub(crate) trait Database: OutboxDatabase {
     /// With what keeps it alive.
     async fn empty() -> (sqlx::Pool<Self>, Box<dyn Any>);
 

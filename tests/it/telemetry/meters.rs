@@ -148,3 +148,34 @@ async fn replies_that_go_nowhere_are_all_counted_and_a_few_are_logged() {
     let named = |line: &String| line.contains(r#"queue="q" message_id="m-1" reply_to=""#);
     assert!(logged.iter().all(|line| named(line) && line.contains("gone")), "{logged:?}");
 }
+
+#[cfg(feature = "sqlite")]
+#[tokio::test]
+async fn a_relay_counts_its_sends_and_shows_the_backlog_and_its_age() {
+    use rabbit_listener::outbox::{Outbox, sqlx};
+    let Some(url) = own_process().await else { return };
+    let (metrics, broker) = (install(), connect(url).await);
+    broker.declare(Queue::classic("q")).await.unwrap();
+    let (pool, _folder) = <sqlx::Sqlite as crate::outbox::rig::Database>::empty().await;
+    let outbox = Outbox::new(pool.clone());
+    outbox.set_up().await.unwrap();
+    let mut connection = pool.acquire().await.unwrap();
+    for queue in ["q", "q", "missing", "q"] {
+        let message = Message::text("").with_key("k");
+        outbox.send(&mut connection, Destination::queue(queue), message).await.unwrap();
+    }
+
+    let _relay = outbox.relay(&broker).start().await.unwrap();
+
+    let confirmed = r#"sends_total{outcome="confirmed"}"#;
+    for (series, value) in [(confirmed, 2), ("refused", 1), ("backlog", 2), ("shards", 64)] {
+        until(&metrics, &format!("outbox_{series}"), value).await;
+    }
+    for series in [r#"outbox_sends_total{outcome="refused"}"#, "outbox_oldest_seconds"] {
+        assert!(sample(&metrics.render(), series) > Some(0.0), "{series}");
+    }
+    broker.declare(Queue::classic("missing")).await.unwrap();
+    for (series, value) in [(confirmed, 4), ("refused", 0), ("backlog", 0), ("oldest_seconds", 0)] {
+        until(&metrics, &format!("outbox_{series}"), value).await;
+    }
+}

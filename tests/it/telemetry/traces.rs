@@ -161,3 +161,26 @@ async fn spans_have_the_conventional_attributes_once_each_and_numbers_as_numbers
         assert_eq!(values(&call, name), [Value::I64(1)], "{name}");
     }
 }
+
+#[cfg(feature = "sqlite")]
+#[tokio::test]
+async fn a_trace_runs_through_the_outbox() {
+    use rabbit_listener::outbox::{Outbox, sqlx};
+    let Some(url) = own_process().await else { return };
+    let (exported, broker) = (Exported::install(), connect(url).await);
+    let container = builder(&broker).queue(Queue::classic("q")).handler(|| async {});
+    let _container = container.start().await.unwrap();
+    let (pool, _folder) = <sqlx::Sqlite as crate::outbox::rig::Database>::empty().await;
+    let outbox = Outbox::new(pool.clone());
+    outbox.set_up().await.unwrap();
+    let mut connection = pool.acquire().await.unwrap();
+    let sending = outbox.send(&mut connection, Destination::queue("q"), Message::text(""));
+    sending.instrument(info_span!("checkout")).await.unwrap();
+
+    let _relay = outbox.relay(&broker).start().await.unwrap();
+
+    let [call] = exported.named("process q").await;
+    let ([checkout], [sent]) = (exported.named("checkout").await, exported.named("send q").await);
+    assert_child(&sent, &checkout);
+    assert_child(&call, &sent);
+}
