@@ -19,7 +19,7 @@
 //! | to | see |
 //! |---|---|
 //! | connect and declare | [`Broker`], [`BrokerSettings`], [`Queue`], [`Exchange`], [`Binding`] |
-//! | consume | [`ListenerContainer`], [`ContainerSettings`], [`ContainerGroup`] |
+//! | consume | [`ListenerContainer`], [`ContainerSettings`], [`ContainerGroup`], [`Partitioned`] |
 //! | write a listener | [`Handler`], [`MessageListener`], [`Router`], [`BatchHandler`], [`Middleware`] |
 //! | deal with failures | [`Failure`], [`classify`], [`RetryPolicy`], [`CircuitBreaker`], [`RateLimit`], [`parked`], [`idempotency`] |
 //! | send | [`Publisher`], [`Message`], [`Destination`] |
@@ -105,7 +105,7 @@ pub use self::{
     publisher::{Publisher, SendError},
     retry::{CircuitBreaker, Exhausted, RateLimit, RetryPolicy},
     telemetry::{Event, Trouble},
-    topology::{Binding, Declaration, Exchange, Overflow, Queue},
+    topology::{Binding, Declaration, Exchange, Overflow, Partitioned, Partitions, Queue},
 };
 
 /// Compiles the examples in the README and the manual.
@@ -132,6 +132,7 @@ mod manual {
         Observability: "../docs/observability.md",
         #[cfg(feature = "postgres")]
         Outbox: "../docs/outbox.md",
+        Partitions: "../docs/partitions.md",
         Sending: "../docs/sending.md",
         Spring: "../docs/spring.md",
     }

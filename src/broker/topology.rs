@@ -24,8 +24,8 @@ pub struct QueueInfo {
 /// Each of these fails if the broker refuses it, cannot be reached, or does not answer within the
 /// [`timeout`](crate::BrokerSettings::timeout).
 impl Broker {
-    /// Declares a [`Queue`](crate::Queue), an [`Exchange`](crate::Exchange) or a [`Binding`], once.
-    /// A container declares its own topology again after each reconnect.
+    /// Declares a [`Queue`](crate::Queue), an [`Exchange`](crate::Exchange), a [`Binding`] or
+    /// [`Partitions`](crate::Partitions), once. A container declares its own topology again after each reconnect.
     pub async fn declare(&self, declaration: impl Into<Declaration>) -> Result<(), Error> {
         let declaration = declaration.into();
         if let Declaration::Queue(queue) = &declaration {

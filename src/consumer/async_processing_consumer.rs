@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    protocol::{Action, Event, Notice, Settlement, Worker},
+    protocol::{Action, Bell, Event, Notice, Settlement, Worker},
     util::Backoff,
 };
 
@@ -41,6 +41,8 @@ pub(crate) struct AsyncProcessingConsumer {
     retiring: CancellationToken,
     stopping: bool,
     worker: Worker,
+    /// Rings when it is this partition's turn for a call.
+    bell: Arc<Bell>,
     calls: Calls,
     disposer: Arc<Disposer>,
     dispositions: FuturesUnordered<BoxFuture<'static, Event>>,
@@ -52,10 +54,11 @@ pub(crate) struct AsyncProcessingConsumer {
 
 impl AsyncProcessingConsumer {
     pub(crate) fn new(status: Arc<Status>, retiring: CancellationToken) -> Self {
-        let context = Arc::clone(&status.context);
+        let (context, bell) = (Arc::clone(&status.context), Arc::default());
         Self {
             stopping: false,
-            worker: context.worker(status.stalls.clone()),
+            worker: context.worker(status.stalls.clone(), &bell),
+            bell,
             calls: Calls::new(&context.container),
             disposer: Arc::new(Disposer {
                 status: Arc::clone(&status),
@@ -101,6 +104,7 @@ impl AsyncProcessingConsumer {
                 Some(event) = self.dispositions.next(), if !self.dispositions.is_empty() => Some(event),
                 event = self.channel.answer() => event,
                 event = self.calls.next() => Some(event),
+                () = self.bell.0.notified(), if self.context.queue.group.is_some() => None,
                 () = ring(alarm.as_mut(), wake_at) => None,
                 () = self.retiring.cancelled(), if !self.stopping => None,
             };
@@ -166,7 +170,7 @@ impl AsyncProcessingConsumer {
             Notice::Stalled { cause, continuing } => _ = log.stalled(&cause, continuing),
             Notice::Slowed(cause) => log.slowed(&cause),
             Notice::Waiting { what, wait, error } => log.waiting(what, wait, &error),
-            Notice::Failing(cause) => log.failing(&cause, self.context.gate.has_outage(now)),
+            Notice::Failing(cause) => log.failing(&cause, self.context.common.gate.has_outage(now)),
             Notice::Dropped { delivery, attempts, error, settlement } => {
                 let discarded = settlement == Settlement::Ack;
                 let fate = if discarded { Fate::Discarded } else { Fate::Rejected };
@@ -239,7 +243,7 @@ async fn open(
             backoff.pause().await;
         }
     }
-    BlockingQueueConsumer::open(Arc::clone(&status.context), &status.cancelled, capacity).await
+    BlockingQueueConsumer::open(&status, capacity).await
 }
 
 /// Waking early does no harm, so a timer that is set for sooner is left as it is.

@@ -6,7 +6,7 @@ use futures::{FutureExt, future::BoxFuture};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::QueueContext;
+use super::{QueueContext, Status};
 use crate::{
     Error, ErrorKind,
     amqp::{Channel, ChannelEvent, ConsumeOptions, Inbound, Inbox, Spilled},
@@ -29,6 +29,7 @@ pub(super) struct BlockingQueueConsumer {
     context: Arc<QueueContext>,
     channel: Arc<Channel>,
     queue: QueueFacts,
+    priority: i32,
     source: Arc<Source>,
     buffer: Inbox,
     /// Taken from the buffer by `wait`, for `next_message`.
@@ -45,11 +46,8 @@ pub(super) struct BlockingQueueConsumer {
 
 impl BlockingQueueConsumer {
     /// Declares what the queue needs, and opens a channel with room for `capacity` deliveries.
-    pub(super) async fn open(
-        context: Arc<QueueContext>,
-        cancelled: &CancellationToken,
-        capacity: usize,
-    ) -> Result<Self, Error> {
+    pub(super) async fn open(status: &Status, capacity: usize) -> Result<Self, Error> {
+        let context = Arc::clone(&status.context);
         let mut queue = context.declare().await?;
         let (mut channel, mut buffer) = context.link.channel(capacity).await?;
         let mut early = None;
@@ -68,6 +66,7 @@ impl BlockingQueueConsumer {
             }
             queue.single_active = Some(single_active);
             context.remember(queue);
+            context.check_type(queue)?;
         }
         if let Some(limit) = channel.single_consumer() {
             context.log.slowed(&format!(
@@ -80,7 +79,7 @@ impl BlockingQueueConsumer {
             cancelled: if context.container.consumer.finish_buffered {
                 CancellationToken::new()
             } else {
-                cancelled.child_token()
+                status.cancelled.child_token()
             },
             lost: CancellationToken::new(),
             manual_ack: context.container.rules.ack_mode == AckMode::Manual,
@@ -89,6 +88,7 @@ impl BlockingQueueConsumer {
             context,
             channel: Arc::new(channel),
             queue,
+            priority: status.priority,
             source,
             buffer,
             early,
@@ -176,8 +176,8 @@ impl BlockingQueueConsumer {
     pub(super) fn request(&mut self, request: Request) {
         self.closing = matches!(request, Request::Close { .. });
         let (context, channel) = (Arc::clone(&self.context), Arc::clone(&self.channel));
-        let queue = self.queue;
-        let answer = async move { ask(&context, &channel, queue, request).await };
+        let (queue, priority) = (self.queue, self.priority);
+        let answer = async move { ask(&context, &channel, queue, priority, request).await };
         self.request = Some(answer.map(|reply| reply.map(Event::Replied)).boxed());
     }
 
@@ -203,6 +203,7 @@ async fn ask(
     context: &QueueContext,
     channel: &Channel,
     facts: QueueFacts,
+    priority: i32,
     request: Request,
 ) -> Result<Reply, Error> {
     let (container, queue) = (&context.container, context.queue.name());
@@ -224,7 +225,7 @@ async fn ask(
                 number: consumer,
                 prefetch: Some(prefetch),
                 exclusive: container.rules.exclusive,
-                priority: container.consumer.priority,
+                priority,
                 timeout: in_order.then_some(i32::MAX as u32),
                 quorum: facts.quorum,
             };

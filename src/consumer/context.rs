@@ -14,7 +14,7 @@ use crate::{
     amqp::Budget,
     broker::Broker,
     connection::Link,
-    protocol::{Admission, Gate, Isolation, Rules, Stalls, UsualCall, Worker},
+    protocol::{Admission, Bell, Gate, Isolation, Rules, SharedSlots, Stalls, UsualCall, Worker},
     publisher::ConfirmChannel,
     retry::queues,
     telemetry::{Event, QueueMeters},
@@ -51,10 +51,7 @@ pub(crate) struct QueueContext {
     pub(crate) queue: Queue,
     topology: Vec<Declaration>,
     facts: Mutex<Option<QueueFacts>>,
-    /// What its workers have read back from disk or decompressed.
-    unpacked: Budget,
-    usual: UsualCall,
-    pub(crate) gate: Gate,
+    pub(crate) common: Arc<Common>,
     pub(super) copies: ConfirmChannel,
     pub(super) replies: Replies,
     /// Apart from copies, which can wait for a parking queue that confirms nothing.
@@ -65,8 +62,29 @@ pub(crate) struct QueueContext {
     pub(crate) stopping: CancellationToken,
     pub(crate) meters: QueueMeters,
     pub(crate) log: QueueLog,
-    parking_checked: OnceCell<()>,
     declared: tokio::sync::Mutex<Option<Declared>>,
+}
+
+/// What a queue has to itself, and the partitions of a group have together.
+pub(crate) struct Common {
+    /// What the workers have read back from disk or decompressed.
+    unpacked: Budget,
+    usual: UsualCall,
+    pub(crate) gate: Gate,
+    slots: Option<SharedSlots>,
+    parking_checked: OnceCell<()>,
+}
+
+impl Common {
+    pub(crate) fn new(rules: &Rules, slots: Option<SharedSlots>) -> Arc<Self> {
+        Arc::new(Self {
+            unpacked: Budget::new(rules.max_decompressed_size),
+            usual: UsualCall::default(),
+            gate: Gate::new(rules.circuit_breaker),
+            slots,
+            parking_checked: OnceCell::new(),
+        })
+    }
 }
 
 impl QueueContext {
@@ -82,9 +100,7 @@ impl QueueContext {
             link: Arc::clone(link),
             topology,
             facts: Mutex::default(),
-            unpacked: Budget::new(container.rules.max_decompressed_size),
-            usual: UsualCall::default(),
-            gate: Gate::new(container.rules.circuit_breaker),
+            common: Common::new(&container.rules, None),
             copies: publishing.container_channel(),
             replies: Replies::new(publishing.container_channel(), queue.name()),
             marks: publishing.container_channel(),
@@ -92,29 +108,34 @@ impl QueueContext {
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
             log: QueueLog::new(queue.name()),
-            parking_checked: OnceCell::new(),
             declared: None.into(),
             queue,
         }
     }
 
+    pub(crate) fn sharing(self, common: Option<&Arc<Common>>) -> Self {
+        Self { common: common.map_or(self.common, Arc::clone), ..self }
+    }
+
     /// The state machine for one more worker of this queue.
-    pub(super) fn worker(&self, stalls: Stalls) -> Worker {
+    pub(super) fn worker(&self, stalls: Stalls, bell: &Arc<Bell>) -> Worker {
+        let Common { unpacked, usual, gate, slots, .. } = &*self.common;
         let ContainerContext { rules, budget, .. } = &*self.container;
         let admission = Admission::new(
-            self.gate.clone(),
+            gate.clone(),
             rules.rate_limit.clone(),
             budget.clone(),
-            self.unpacked.clone(),
+            unpacked.clone(),
             Isolation::of_this_process(),
-        );
+        )
+        .sharing(slots.as_ref().map(|slots| slots.share(bell)));
         Worker::new(
             Arc::clone(rules),
             self.queue.clone(),
             self.meters.clone(),
             admission,
             stalls,
-            self.usual.clone(),
+            usual.clone(),
         )
     }
 
@@ -132,8 +153,13 @@ impl QueueContext {
                 _ => self.link.declare(declaration).await?,
             }
         }
-        self.parking_checked.get_or_try_init(|| self.check_parking()).await?;
+        self.check_type(facts)?;
+        self.common.parking_checked.get_or_try_init(|| self.check_parking()).await?;
         Ok(facts)
+    }
+
+    pub(super) fn check_type(&self, facts: QueueFacts) -> Result<(), Error> {
+        if self.queue.group.is_some() { facts.check_partition(self.queue.name()) } else { Ok(()) }
     }
 
     pub(super) fn remember(&self, facts: QueueFacts) {

@@ -49,7 +49,10 @@ impl Disposer {
             }
             Disposition::Park { place, error } => {
                 let queue = place.queue_name().map(queues::parking_queue);
-                self.set_aside("park", unsettled.copy(&error), &place, queue).await?;
+                let mut parked = unsettled.copy(&error);
+                let group = context.queue.group.as_deref();
+                parked.headers.extend(group.map(|group| (copy::FAILED_GROUP, group)));
+                self.set_aside("park", parked, &place, queue).await?;
                 context.meters.parked.increment(1);
                 context.log.failed(&unsettled.delivery, attempts, &error, Fate::Parked(&place));
                 let message_id = unsettled.delivery.id().map(str::to_owned);

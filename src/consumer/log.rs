@@ -79,7 +79,7 @@ impl QueueLog {
     }
 
     /// Records and logs why the queue is slow, or may be about to stop.
-    pub(super) fn slowed(&self, cause: &str) {
+    pub(crate) fn slowed(&self, cause: &str) {
         if self.warnings.admit_unless_repeated(cause) {
             tracing::warn!(queue = self.queue, "{cause}");
         }

@@ -14,7 +14,7 @@ mod status;
 
 pub(crate) use self::{
     async_processing_consumer::AsyncProcessingConsumer,
-    context::{ConsumerOptions, ContainerContext, QueueContext},
+    context::{Common, ConsumerOptions, ContainerContext, QueueContext},
     pipeline::{Endpoint, Pipeline},
     status::{Phase, Status},
 };

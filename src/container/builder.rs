@@ -2,7 +2,7 @@
 
 use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 
-use super::{Consumers, ContainerSettings, ListenerContainer};
+use super::{Consumers, ContainerSettings, ListenerContainer, partitions::ONLY_PARTITIONS};
 use crate::{
     Error,
     broker::Broker,
@@ -14,7 +14,7 @@ use crate::{
     message::Destination,
     protocol::{Key, KeyFn, Rules},
     retry::{CircuitBreaker, RateLimit, RetryPolicy},
-    topology::{Binding, Declaration, Queue, Target},
+    topology::{Binding, Declaration, Partitions, Queue, Target},
 };
 
 /// Builds a [`ListenerContainer`]. It can start once it has a listener.
@@ -37,6 +37,7 @@ struct Parts {
     broker: Broker,
     settings: ContainerSettings,
     queues: Vec<Queue>,
+    partitions: Vec<Partitions>,
     topology: Vec<Declaration>,
     middleware: Vec<Box<dyn Middleware>>,
     key: Option<KeyFn>,
@@ -51,6 +52,7 @@ pub(crate) struct Blueprint {
     pub(crate) rules: Rules,
     pub(crate) pipeline: Pipeline,
     pub(crate) queues: Vec<Queue>,
+    pub(crate) partitions: Option<Partitions>,
     pub(crate) topology: Vec<Declaration>,
 }
 
@@ -61,6 +63,7 @@ impl ContainerBuilder {
             broker,
             settings,
             queues: Vec::new(),
+            partitions: Vec::new(),
             topology: Vec::new(),
             middleware: Vec::new(),
             key: None,
@@ -125,6 +128,15 @@ impl<Stage> ContainerBuilder<Stage> {
     /// never declared.
     pub fn queue(mut self, queue: impl Into<Queue>) -> Self {
         self.parts.queues.push(queue.into());
+        self
+    }
+
+    /// Consumes a consumer group's [partitions](crate::Partitioned), in place of queues. All replicas
+    /// that do so share them evenly, and each [key](crate::Message::with_key) has one call at a
+    /// time, in order. [`in_flight`](Self::in_flight) is for all of this replica's partitions
+    /// together.
+    pub fn partitions(mut self, partitions: Partitions) -> Self {
+        self.parts.partitions.push(partitions);
         self
     }
 
@@ -212,14 +224,33 @@ impl ContainerBuilder<HasListener> {
     }
 
     pub(crate) fn check(self) -> Result<Blueprint, Error> {
-        let Parts { broker, settings, mut queues, mut topology, middleware, key, overwritten } =
-            self.parts;
+        let Parts {
+            broker,
+            settings,
+            mut queues,
+            mut partitions,
+            mut topology,
+            middleware,
+            key,
+            overwritten,
+        } = self.parts;
         ensure!(
             !overwritten,
             InvalidSettings,
             "`settings(...)` would undo the settings made before it; call it first"
         );
         queues.extend(settings.queues.iter().map(Queue::from));
+        ensure!(
+            partitions.is_empty() || partitions.len() + queues.len() == 1,
+            InvalidSettings,
+            "{ONLY_PARTITIONS}"
+        );
+        let partitions = partitions.pop();
+        if let Some(partitions) = &partitions {
+            partitions.check()?;
+            queues.clone_from(&partitions.queues);
+            topology.extend(partitions.source.iter().map(|source| source.exchange().into()));
+        }
         for (index, queue) in queues.iter().enumerate() {
             settings.check_queue(queue, &queues[..index])?;
         }
@@ -238,7 +269,11 @@ impl ContainerBuilder<HasListener> {
                 .is_none()
         });
         let endpoint = self.stage.0;
-        let rules = settings.rules(matches!(endpoint, Endpoint::Batch(_)), key);
+        let batched = matches!(endpoint, Endpoint::Batch(_));
+        let rules = match &partitions {
+            Some(partitions) => settings.partition_rules(partitions, batched, key)?,
+            None => settings.rules(batched, key),
+        };
         settings.check(&rules)?;
         let ContainerSettings { ack_mode, call_timeout, stop_timeout, .. } = settings;
         Ok(Blueprint {
@@ -247,6 +282,7 @@ impl ContainerBuilder<HasListener> {
             rules,
             pipeline: Pipeline::new(endpoint, middleware, ack_mode, call_timeout, stop_timeout),
             queues,
+            partitions,
             topology,
         })
     }

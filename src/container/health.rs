@@ -22,12 +22,16 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether every queue is doing what it was asked to: consuming, standing by or paused.
+    /// Whether every queue is doing what it was asked to: consuming, standing by or paused. A
+    /// starved partition counts too, since the cause is in another process.
     pub fn is_ready(&self) -> bool {
         let fine = |queue: &QueueHealth| {
             matches!(
                 queue.state,
-                QueueState::Consuming | QueueState::StandingBy | QueueState::Paused
+                QueueState::Consuming
+                    | QueueState::StandingBy
+                    | QueueState::Starved
+                    | QueueState::Paused
             )
         };
         self.running && self.queues.iter().all(fine)
@@ -54,6 +58,8 @@ pub struct QueueHealth {
     pub workers: usize,
     /// The deliveries in a listener call.
     pub in_flight: usize,
+    /// For a partition, the messages that wait on the broker. It is counted every 10 s or sooner.
+    pub backlog: Option<u32>,
     /// The age of the oldest delivery that is not settled. It is serialized in seconds.
     #[serde(rename = "oldest_unacked_seconds", serialize_with = "seconds")]
     pub oldest_unacked: Option<Duration>,
@@ -67,9 +73,13 @@ pub struct QueueHealth {
 #[non_exhaustive]
 pub enum QueueState {
     /// They are subscribed. A client cannot tell whether it is a queue's single active consumer.
+    /// A partition in this state is one that this replica serves.
     Consuming,
-    /// Another exclusive consumer has the queue.
+    /// Another exclusive consumer has the queue, or another replica has the partition.
     StandingBy,
+    /// The partition should be this replica's, and has had a backlog but no delivery for 10 s.
+    /// Another consumer is holding it.
+    Starved,
     /// The container has been paused.
     Paused,
     /// They hold messages that they cannot finish: parking is impossible, the listener's dependency

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, future::OptionFuture, stream};
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
@@ -16,16 +16,18 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::{
     Consumers, ContainerBuilder, ContainerSettings, Health, QueueHealth, QueueState, StopReport,
     builder::Blueprint,
-    supervisor::{Plan, Pool, Run, Supervisor},
+    partitions::ONLY_PARTITIONS,
+    supervisor::{Plan, Pool, Run, Seat, Supervisor},
 };
 use crate::{
     Error, ErrorKind,
     amqp::Budget,
     broker::Broker,
     connection::Link,
-    consumer::{ConsumerOptions, ContainerContext, QueueContext},
+    consumer::{Common, ConsumerOptions, ContainerContext, QueueContext},
     error::ensure,
-    topology::Queue,
+    protocol::SharedSlots,
+    topology::{Partitions, Queue},
     util::{after, lock, persist},
 };
 
@@ -58,6 +60,7 @@ pub(super) struct Prepared {
     link: Arc<Link>,
     /// They remember what the queues were found to be.
     found: Vec<Arc<QueueContext>>,
+    seat: Option<Seat>,
     patience: Instant,
     stops: u64,
 }
@@ -69,10 +72,12 @@ impl ListenerContainer {
     }
 
     pub(super) fn new(blueprint: Blueprint) -> Self {
-        let Blueprint { broker, settings, rules, pipeline, queues, topology } = blueprint;
+        let Blueprint { broker, settings, rules, pipeline, queues, partitions, topology } =
+            blueprint;
         let name = settings
             .name
             .as_deref()
+            .or(partitions.as_ref().map(Partitions::name))
             .or(queues.first().map(Queue::name))
             .unwrap_or("container")
             .to_owned();
@@ -104,6 +109,7 @@ impl ListenerContainer {
             supervisor: Arc::new(Supervisor {
                 container,
                 settings: Arc::new(settings),
+                partitions,
                 plan: Mutex::new(plan),
                 orphaned,
             }),
@@ -133,16 +139,28 @@ impl ListenerContainer {
         let (queues, wait) =
             (lock(&self.supervisor.plan).queues.clone(), container.broker.settings().startup_wait);
         let patience = after(Instant::now(), wait);
+        let partitions = self.supervisor.partitions.as_ref();
+        let slots = partitions.map(|_| SharedSlots::new(self.settings().in_flight));
+        let common = slots.map(|slots| Common::new(&container.rules, Some(slots)));
         let found: Vec<_> = queues
-            .iter()
-            .map(|queue| Arc::new(QueueContext::new(container, &link, queue.clone())))
+            .into_iter()
+            .map(|queue| {
+                Arc::new(QueueContext::new(container, &link, queue).sharing(common.as_ref()))
+            })
             .collect();
         let prepare_all = || async {
             link.connection().await?;
-            stream::iter(found.iter().map(|queue| queue.declare().map_ok(drop)).collect::<Vec<_>>())
-                .buffered(16)
-                .try_collect::<()>()
-                .await
+            if let Some(partitions) = partitions {
+                link.prepare_partitions(partitions).await?;
+            }
+            stream::iter(
+                found.iter().map(|queue| queue.declare().map_ok(drop)).collect::<Vec<_>>(),
+            )
+            .buffered(16)
+            .try_collect::<()>()
+            .await?;
+            let seat = partitions.map(|partitions| Seat::take(container, &link, partitions));
+            OptionFuture::from(seat).await.transpose()
         };
         let stops = lock(&self.supervisor.plan).stops;
         let prepared = tokio::select! {
@@ -150,16 +168,15 @@ impl ListenerContainer {
             () = self.supervisor.wait_for(|plan| (plan.stops != stops).then_some(())) => Err(stopped()),
             () = container.broker.0.closing.cancelled() => Err(stopped()),
         };
-        if let Err(error) = prepared {
+        if prepared.is_err() {
             link.close().await;
-            return Err(error);
         }
-        Ok(Prepared { link, found, patience, stops })
+        Ok(Prepared { link, found, seat: prepared?, patience, stops })
     }
 
     pub(super) async fn launch(
         &self,
-        Prepared { link, found, patience, stops }: Prepared,
+        Prepared { link, found, seat, patience, stops }: Prepared,
     ) -> Result<(), Error> {
         let shutdown = &self.supervisor.container.broker.0.shutdown;
         let launched = self.supervisor.change(|plan| {
@@ -176,7 +193,7 @@ impl ListenerContainer {
             run.map(|run| plan.run = Some(run)).is_some()
         });
         if launched {
-            self.supervisor.spawn(link);
+            self.supervisor.spawn(link, seat);
         }
         let started = self.until_started(None, patience).await;
         if started.is_err() {
@@ -292,6 +309,7 @@ impl ListenerContainer {
     /// As [`ContainerBuilder::start`], or if the queue is already consumed. It is then not added.
     pub async fn add_queue(&self, queue: impl Into<Queue>) -> Result<(), Error> {
         let (queue, container) = (queue.into(), &self.supervisor.container);
+        ensure!(self.supervisor.partitions.is_none(), InvalidSettings, "{ONLY_PARTITIONS}");
         let name = queue.name().to_owned();
         // A pool that is still finishing must not overlap the new one.
         let winding_down = |plan: &mut Plan| {
@@ -328,6 +346,11 @@ impl ListenerContainer {
     /// # Errors
     /// If the container does not consume that queue.
     pub async fn remove_queue(&self, queue: &str) -> Result<StopReport, Error> {
+        ensure!(
+            self.supervisor.partitions.is_none(),
+            InvalidSettings,
+            "a replica has all of its group's partitions or none"
+        );
         let (sender, report) = oneshot::channel();
         let disposable = self.supervisor.change(|plan| {
             let removed = plan.queues.extract_if(.., |known| known.name() == queue).next();
@@ -366,6 +389,7 @@ impl ListenerContainer {
                     wanted_workers: 0,
                     workers: 0,
                     in_flight: 0,
+                    backlog: None,
                     oldest_unacked: None,
                     last_error: None,
                 }

@@ -4,6 +4,7 @@ mod builder;
 mod group;
 mod health;
 mod listener_container;
+mod partitions;
 mod report;
 mod settings;
 mod signal;

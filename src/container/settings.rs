@@ -47,11 +47,13 @@ pub struct ContainerSettings {
     /// and messages wait, and shrinks when they are idle. The default is 1.
     #[serde(deserialize_with = "lenient::one")]
     pub consumers: RangeInclusive<usize>,
-    /// The listener calls at once in each worker. The default, 1, keeps the queue's order.
+    /// The listener calls at once in each worker, or in all partitions together. The default, 1,
+    /// keeps the queue's order.
     #[serde(deserialize_with = "lenient::one")]
     pub in_flight: usize,
     /// The deliveries that each worker may hold. By default that follows the listener's speed:
-    /// about a second of work, up to 250 or four times what can run at once.
+    /// about a second of work, up to 250 or four times what can run at once. For each partition it is
+    /// 2,048 divided by their number, within 32 to 250.
     #[serde(deserialize_with = "lenient::optional")]
     pub prefetch: Option<u16>,
     /// The bytes of received messages that the container keeps in memory. Bodies beyond that wait
@@ -193,7 +195,9 @@ impl ContainerSettings {
             assumed_delivery_limit: self.assumed_delivery_limit,
             max_decompressed_size: self.max_decompressed_size,
             batch: batched.then_some((self.batch_size, self.batch_wait)),
+            users_key: key.is_some(),
             key,
+            partitioned: false,
             pooled: (*self.consumers.end() > 1).into(),
             jitter: 0.1,
         }
@@ -214,7 +218,7 @@ impl ContainerSettings {
             self.consumer_tag.len() <= MAX_TAG && !self.consumer_tag.contains('\0'),
             "`consumer_tag` can have up to {MAX_TAG} bytes, and no NUL"
         );
-        let at_once = self.in_flight.saturating_mul(rules.call_size());
+        let at_once = rules.in_flight.saturating_mul(rules.call_size());
         let what = if batched { "`in_flight` times `batch_size`" } else { "`in_flight`" };
         match self.prefetch {
             Some(prefetch) => require!(
@@ -263,6 +267,10 @@ impl ContainerSettings {
         require!(
             1 <= min && min <= max && max <= MAX_CONSUMERS,
             "`consumers` must run upwards within 1 to {MAX_CONSUMERS}, not from {min} to {max}"
+        );
+        require!(
+            max == 1 || !rules.partitioned,
+            "a partition has one of `consumers`; raise `in_flight` instead"
         );
         require!(max == 1 || !self.exclusive, "`exclusive` allows only one of `consumers`");
         require!(

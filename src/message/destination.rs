@@ -2,18 +2,21 @@
 
 use std::fmt;
 
-use super::Text;
+use super::{Message, Partitioning, Text};
 use crate::Error;
 
 pub(crate) const TOPIC_EXCHANGE: &str = "amq.topic";
 pub(crate) const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
-/// Where a message goes: a queue, a topic, or an exchange and a routing key.
+/// Where a message goes: a queue, a topic, an exchange and a routing key, or
+/// [partitions](crate::Partitioned::destination).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Destination {
     pub(crate) exchange: Text,
     pub(crate) routing_key: Text,
     pub(crate) mandatory: bool,
+    /// The routing key is still to be chosen, by the message.
+    pub(crate) partitioning: Option<Partitioning>,
 }
 
 impl Destination {
@@ -34,6 +37,7 @@ impl Destination {
             exchange: exchange.into().into(),
             routing_key: routing_key.into().into(),
             mandatory: true,
+            partitioning: None,
         }
     }
 
@@ -55,7 +59,19 @@ impl Destination {
 
     /// The destination that a message with this exchange and key was sent to.
     pub(crate) fn received(exchange: Text, routing_key: Text) -> Self {
-        Self { mandatory: exchange.as_str() != TOPIC_EXCHANGE, exchange, routing_key }
+        let mandatory = exchange.as_str() != TOPIC_EXCHANGE;
+        Self { exchange, routing_key, mandatory, partitioning: None }
+    }
+
+    /// Chooses the partition, if there is one to choose.
+    pub(crate) fn for_message(mut self, message: &Message) -> Self {
+        if let Some(partitioning) = self.partitioning
+            && let Some(partition) = partitioning.partition_of(message)
+        {
+            self.routing_key = partitioning.routing_key(self.exchange_name(), partition).into();
+            self.partitioning = None;
+        }
+        self
     }
 
     pub(crate) fn queue_name(&self) -> Option<&str> {
@@ -63,6 +79,7 @@ impl Destination {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
+        self.partitioning.iter().try_for_each(|it| Partitioning::check_count(it.count.into()))?;
         self.exchange.check("exchange name")?;
         self.routing_key.check(if self.queue_name().is_some() {
             "queue name"
@@ -76,6 +93,7 @@ impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.exchange_name() {
             "" => write!(f, "queue {:?}", self.routing_key),
+            name if self.partitioning.is_some() => write!(f, "the partitions of {name:?}"),
             TOPIC_EXCHANGE => write!(f, "topic {:?}", self.routing_key),
             _ => write!(f, "exchange {:?} with key {:?}", self.exchange, self.routing_key),
         }

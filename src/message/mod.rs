@@ -9,6 +9,7 @@ mod compression;
 mod destination;
 mod fragments;
 mod headers;
+mod partitioning;
 mod quality;
 pub(crate) mod stored;
 mod text;
@@ -28,6 +29,7 @@ pub(crate) use self::{
     compression::DEFAULT_INFLATE_LIMIT,
     destination::{DIRECT_REPLY_TO, TOPIC_EXCHANGE},
     fragments::FRAGMENT,
+    partitioning::{Partitioning, Scheme},
     text::{MAX_NAME, Text},
 };
 pub use self::{
@@ -167,8 +169,7 @@ impl Message {
     }
 
     /// Sets the key, which travels in the header `x-message-key`. An outbox sends the messages of one
-    /// key in the order of their commits, and [`order_by`](crate::ContainerBuilder::order_by) can
-    /// keep that order.
+    /// key in the order of their commits, and [partitions](crate::Partitioned) keep that order.
     #[must_use]
     pub fn with_key(self, key: impl Into<String>) -> Self {
         self.with_header(KEY, key.into())

@@ -22,6 +22,7 @@ pub(crate) fn encode(message: &Message) -> Result<Vec<u8>, Error> {
     match message.destination.as_deref() {
         None => out.push(NO_DESTINATION),
         Some(destination) => {
+            let destination = destination.clone().for_message(&message);
             destination.check()?;
             out.push(if destination.mandatory { MANDATORY } else { MAY_BE_UNROUTABLE });
             for name in [&destination.exchange, &destination.routing_key].map(Text::as_bytes) {
@@ -42,6 +43,7 @@ pub(crate) fn decode(record: &[u8]) -> Option<Message> {
             exchange: Text::from_bytes(input.short()?),
             routing_key: Text::from_bytes(input.short()?),
             mandatory: kind == MANDATORY,
+            partitioning: None,
         })),
         _ => return None,
     };

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use crate::{
     message::carried::{ATTEMPTS, DEATH, DELAYS, FAILED_QUEUE},
     message::{Destination, HeaderValue, Headers, Message},
-    retry::copy::{self, ERROR, FAILED_AT},
+    retry::copy::{self, ERROR, FAILED_AT, FAILED_GROUP},
 };
 
 /// Spring AMQP's `RepublishMessageRecoverer` adds it.
@@ -15,16 +15,19 @@ const STACK_TRACE: &str = "x-exception-stacktrace";
 #[derive(Clone, Debug)]
 pub struct ParkedMessage {
     message: Message,
+    queue: String,
     destination: Destination,
     error: Option<String>,
     failed_at: Option<SystemTime>,
 }
 
 impl ParkedMessage {
-    /// Gives `None` unless the message failed in `queue`. `unmarked` is the answer for one whose
-    /// headers do not say.
+    /// Gives `None` unless the message failed in `queue`, or in a partition of that group.
+    /// `unmarked` is the answer for one whose headers do not say.
     pub(super) fn read(message: &Message, queue: &str, unmarked: bool) -> Option<Self> {
         let headers = &message.headers;
+        let in_group = headers.get_str(FAILED_GROUP) == Some(queue);
+        let queue = headers.get_str(FAILED_QUEUE).filter(|_| in_group).unwrap_or(queue);
         let deaths = headers.get(DEATH).and_then(HeaderValue::as_array).unwrap_or_default();
         let death = deaths
             .iter()
@@ -55,6 +58,7 @@ impl ParkedMessage {
             error: own.and(error).map(|error| error.as_str().to_owned()).or_else(reason),
             failed_at: failed_at.and_then(HeaderValue::as_time),
             message: message.clone(),
+            queue: queue.to_owned(),
         })
     }
 
@@ -67,6 +71,11 @@ impl ParkedMessage {
     /// Takes the message.
     pub fn into_message(self) -> Message {
         self.message
+    }
+
+    /// The queue that it failed in, and to which a replay returns it.
+    pub fn queue(&self) -> &str {
+        &self.queue
     }
 
     /// Where its sender sent it or, if that was not recorded, the queue that it failed in.
@@ -89,14 +98,14 @@ impl ParkedMessage {
         self.message.headers.get_int(ATTEMPTS)
     }
 
-    /// The copy that starts again in `queue`.
-    pub(super) fn replay(&self, queue: &str) -> Message {
+    /// The copy that starts again in its queue.
+    pub(super) fn replay(&self) -> Message {
         let mut copy = self.message.clone();
-        for name in [ERROR, STACK_TRACE, ATTEMPTS, DELAYS, FAILED_AT] {
+        for name in [ERROR, STACK_TRACE, ATTEMPTS, DELAYS, FAILED_AT, FAILED_GROUP] {
             copy.headers.remove(name);
         }
         copy.disarm();
-        copy::mark_origin(&mut copy.headers, queue, &self.destination);
+        copy::mark_origin(&mut copy.headers, &self.queue, &self.destination);
         copy
     }
 }

@@ -29,7 +29,8 @@ use self::scan::{Job, Scan};
 use crate::{Broker, Error};
 
 impl Broker {
-    /// The messages that failed in `queue` and were parked in `<queue>.dlq`.
+    /// The messages that failed in `queue` and were parked in `<queue>.dlq`. For partitions, give
+    /// their group's [name](crate::Partitions::name).
     pub fn parked(&self, queue: impl Into<String>) -> Parked {
         Parked {
             broker: self.clone(),

@@ -38,6 +38,8 @@ pub(super) struct Scan {
     progress: Progress,
     /// Once one message has gone to the back of the queue, the rest follow it to keep their order.
     renewing: bool,
+    /// The name is not a queue's. It may be a consumer group's.
+    no_queue: Option<Error>,
 }
 
 /// One delivery of a page.
@@ -66,8 +68,17 @@ impl Scan {
             parked.parking_queue.clone().unwrap_or_else(|| parking_queue_name(&parked.queue));
         let (id, progress) = (unique_id(), Progress::default());
         let channel = parked.broker.0.publishing.container_channel();
-        let scan =
-            Self { parked, channel, parking_queue, job, id, stop, progress, renewing: false };
+        let scan = Self {
+            parked,
+            channel,
+            parking_queue,
+            job,
+            id,
+            stop,
+            progress,
+            renewing: false,
+            no_queue: None,
+        };
         match tasks.spawn(scan.finish()).await.map_err(|error| error.try_into_panic()) {
             Ok(outcome) => outcome,
             Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -77,7 +88,7 @@ impl Scan {
     }
 
     async fn finish(mut self) -> Result<Progress, Error> {
-        let prepared = self.stop.run_until_cancelled(self.prepare()).await;
+        let prepared = self.stop.clone().run_until_cancelled_owned(self.prepare()).await;
         self.progress.total = prepared.unwrap_or_else(|| Err(closed()))?.into();
         (self.parked.on_progress)(self.progress);
         if self.progress.total > 0 {
@@ -90,7 +101,7 @@ impl Scan {
     }
 
     /// Counts the messages, and finds out before any is read whether the scan could not finish.
-    async fn prepare(&self) -> Result<u32, Error> {
+    async fn prepare(&mut self) -> Result<u32, Error> {
         let Parked { broker, queue, parking_queue, .. } = &self.parked;
         ensure!(
             *queue != self.parking_queue,
@@ -108,10 +119,8 @@ impl Scan {
         if total == 0 {
             return Ok(0);
         }
-        if matches!(self.job, Job::Replay)
-            && let Some(error) = broker.queue_info(queue).await.err().filter(missing)
-        {
-            return Err(error);
+        if matches!(self.job, Job::Replay) {
+            self.no_queue = broker.queue_info(queue).await.err().filter(missing);
         }
         // No queue has an empty name, so this comes back if publishing works.
         match self.send("", Message::default()).await {
@@ -186,8 +195,12 @@ impl Scan {
                 return Ok(());
             }
             Job::Replay => {
-                self.send_all(queue, page, |entry| Some(entry.selected.as_ref()?.replay(queue)))
-                    .await
+                let mut selected = page.iter().filter_map(|entry| entry.selected.as_ref());
+                if selected.any(|parked| parked.queue() == queue) {
+                    self.no_queue.clone().map_or(Ok(()), Err)?;
+                }
+                let replay = |parked: &ParkedMessage| (parked.queue().to_owned(), parked.replay());
+                self.send_all(page, |entry| entry.selected.as_ref().map(replay)).await
             }
             Job::Purge => {
                 page.iter_mut().for_each(|entry| entry.done = entry.selected.is_some());
@@ -202,25 +215,26 @@ impl Scan {
     /// time.
     async fn renew(&self, page: &mut [Entry]) -> Result<(), Error> {
         let copy = |entry: &Entry| {
-            (entry.renew && !entry.done).then(|| copy::renewal(entry.message.clone()))
+            (entry.renew && !entry.done)
+                .then(|| (self.parking_queue.clone(), copy::renewal(entry.message.clone())))
         };
-        self.send_all(&self.parking_queue, page, copy).await
+        self.send_all(page, copy).await
     }
 
-    /// Sends the copies in order without waiting in between, and marks those that are confirmed.
+    /// Sends each copy to its queue, in order and without waiting in between, and marks those that
+    /// are confirmed.
     async fn send_all(
         &self,
-        queue: &str,
         page: &mut [Entry],
-        copy: impl Fn(&Entry) -> Option<Message>,
+        copy: impl Fn(&Entry) -> Option<(String, Message)>,
     ) -> Result<(), Error> {
         let copies: Vec<_> = page.iter().map(copy).collect();
         if copies.iter().all(Option::is_none) {
             return Ok(());
         }
         let frame_max = self.channel.frame_max().await?;
-        let send = async |copy: Message| {
-            self.send(queue, copy::fit(copy.with_header(SCAN, &self.id), frame_max)?).await
+        let send = async |(queue, copy): (String, Message)| {
+            self.send(&queue, copy::fit(copy.with_header(SCAN, &self.id), frame_max)?).await
         };
         let sends: Vec<_> =
             copies.into_iter().map(|copy| OptionFuture::from(copy.map(send))).collect();

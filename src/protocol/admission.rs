@@ -1,5 +1,6 @@
 //! The one gate that a worker asks before it takes a message or starts a call: the circuit breaker,
-//! a throttle, the rate limit, the byte budget, and the right to run alone.
+//! a throttle, the rate limit, the byte budget, the slots that partitions share, and the right to
+//! run alone.
 
 use std::{
     sync::{
@@ -11,7 +12,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::Gate;
+use super::{Gate, Share};
 use crate::{
     amqp::{Budget, Charge},
     retry::{Attempt, RateLimit, Turn},
@@ -43,6 +44,7 @@ pub(crate) struct Admission {
     /// The part of it that this queue has read back from disk or decompressed.
     unpacked: Budget,
     isolation: Arc<Isolation>,
+    pub(super) share: Option<Share>,
     calling: bool,
     claiming: bool,
 }
@@ -64,9 +66,16 @@ impl Admission {
             budget,
             unpacked,
             isolation,
+            share: None,
             calling: false,
             claiming: false,
         }
+    }
+
+    /// For the worker of a partition.
+    pub(crate) fn sharing(mut self, share: Option<Share>) -> Self {
+        self.share = share;
+        self
     }
 
     pub(super) fn byte_budget(&self) -> usize {

@@ -9,10 +9,13 @@ mod buffer;
 mod delivery_limit;
 mod gate;
 mod messages;
+mod partition;
 mod prefetch;
 mod returned;
 mod rules;
 mod schedule;
+mod seating;
+mod shared_slots;
 #[cfg(test)]
 mod simulation;
 mod slots;
@@ -31,8 +34,11 @@ pub(crate) use self::{
         Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, Forget, MarkRequest,
         Marks, Notice, Reply, Request, Subject,
     },
+    partition::Partition,
     rules::{KeyFn, Rules},
     schedule::Key,
+    seating::{Claims, Role, Seating},
+    shared_slots::{Bell, Share, SharedSlots},
     slots::{LongCall, UsualCall},
     stalls::{Stall, Stalls},
     unsettled::Unsettled,

@@ -30,6 +30,9 @@ pub(crate) struct Rules {
     /// The size of a batch, and how long it may take to fill.
     pub(crate) batch: Option<(usize, Duration)>,
     pub(crate) key: Option<KeyFn>,
+    /// The key is the user's function, which can kill the process.
+    pub(crate) users_key: bool,
+    pub(crate) partitioned: bool,
     /// The queue may have other workers in this container, which can change while it runs.
     pub(crate) pooled: AtomicBool,
     /// The most by which a wait for a retry is stretched, so that replicas do not retry in step.

@@ -12,7 +12,7 @@ use std::{
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::TaskTracker;
 
-use super::confirm_channel::ConfirmChannel;
+use super::{confirm_channel::ConfirmChannel, unroutable::PartitionCounts};
 use crate::{
     Error,
     amqp::OnBlocked,
@@ -34,6 +34,7 @@ pub(crate) struct PublishingConnections {
     /// By exchange: a refused request closes its channel, and that channel's replies are lost.
     requests: Mutex<HashMap<Text, Arc<ConfirmChannel>>>,
     outages: Arc<OutageLog>,
+    pub(crate) counts: PartitionCounts,
     /// The user's calls that have begun.
     pub(super) calls: TaskTracker,
     pub(super) timeout: Duration,
@@ -63,6 +64,7 @@ impl PublishingConnections {
             sends: ConfirmChannel::new(&user_link, false, Some(&outages)),
             requests: Mutex::default(),
             outages,
+            counts: PartitionCounts::new(&user_link),
             user_link,
             container_link,
             calls: TaskTracker::new(),

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, message::Message};
 /// | `Unknown` | perhaps | send [`into_message`](Self::into_message) again; its id marks it as a duplicate |
 #[derive(Debug)]
 pub struct SendError {
-    error: Error,
+    pub(super) error: Error,
     message: Box<Message>,
 }
 

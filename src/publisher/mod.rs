@@ -5,6 +5,7 @@ mod connections;
 mod error;
 mod ledger;
 mod outgoing;
+mod unroutable;
 
 use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
 
@@ -53,6 +54,8 @@ pub struct Publisher {
 struct Submitted {
     id: String,
     span: Span,
+    /// If it is a partition.
+    destination: Option<Box<Destination>>,
     answer: oneshot::Receiver<Answer>,
 }
 
@@ -225,17 +228,24 @@ impl Publisher {
         destination: Destination,
         mut message: Message,
     ) -> Submitted {
+        let partitioned = destination.partitioning.is_some();
+        let destination = destination.for_message(&message);
         let span = telemetry::send_span(&destination, &message);
         telemetry::inject(&span, &mut message.headers);
         let id = message.id().unwrap_or_default().to_owned();
-        Submitted { id, span, answer: channel.submit(destination, message, self.timeout).await }
+        let partition = partitioned.then(|| Box::new(destination.clone()));
+        let answer = channel.submit(destination, message, self.timeout).await;
+        Submitted { id, span, destination: partition, answer }
     }
 
     async fn finish(
         &self,
-        Submitted { id, span, answer }: Submitted,
+        Submitted { id, span, destination, answer }: Submitted,
     ) -> Result<(String, Option<Box<Message>>), SendError> {
-        let answer = confirm_channel::receive(answer).await;
+        let mut answer = confirm_channel::receive(answer).await;
+        if let (Err(failed), Some(destination)) = (&mut answer, destination) {
+            failed.error = self.publishing.counts.explain(&destination, failed.error.clone()).await;
+        }
         let failure = answer.as_ref().err().map(SendError::kind);
         self.publishing.meters().count(failure);
         failure.inspect(|kind| telemetry::record_error(&span, tracing::field::debug(kind)));

@@ -42,7 +42,7 @@ impl Outgoing {
     ) -> (Box<Self>, oneshot::Receiver<Answer>) {
         let (caller, answer) = oneshot::channel();
         let mut outgoing = Box::new(Self {
-            destination,
+            destination: destination.for_message(&message),
             message,
             properties: Vec::new(),
             deadline,

@@ -22,12 +22,22 @@ pub(crate) const ORIGINAL_EXCHANGE: &str = "x-original-exchange";
 pub(crate) const ORIGINAL_KEY: &str = "x-original-routingKey";
 
 pub(crate) const FAILED_AT: &str = "x-failed-at";
+/// The consumer group, if it failed in a partition.
+pub(crate) const FAILED_GROUP: &str = "x-failed-group";
 /// The body starts with a field table of the other headers.
 const PACKED: &str = "x-headers-in-body";
 
 /// What stays in the frame when the other headers go into the body.
-const OURS: [&str; 7] =
-    [ERROR, ATTEMPTS, ORIGINAL_EXCHANGE, ORIGINAL_KEY, FAILED_QUEUE, FAILED_AT, DELAYS];
+const OURS: [&str; 8] = [
+    ERROR,
+    ATTEMPTS,
+    ORIGINAL_EXCHANGE,
+    ORIGINAL_KEY,
+    FAILED_QUEUE,
+    FAILED_GROUP,
+    FAILED_AT,
+    DELAYS,
+];
 
 /// Error text is cut down to this before headers are moved into the body.
 const SHORT_ERROR: usize = 256;

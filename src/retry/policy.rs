@@ -316,7 +316,8 @@ impl<'a> Situation<'a> {
     }
 
     fn park(&self) -> Decision {
-        Decision::Park(Destination::queue(queues::parking_queue_name(self.queue.name())))
+        let owner = self.queue.group.as_deref().unwrap_or(self.queue.name());
+        Decision::Park(Destination::queue(queues::parking_queue_name(owner)))
     }
 
     fn reject(&self) -> Decision {

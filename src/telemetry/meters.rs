@@ -76,6 +76,23 @@ impl QueueMeters {
 }
 
 #[derive(Debug)]
+pub(crate) struct PartitionMeters {
+    pub(crate) backlog: Gauge,
+    pub(crate) serving: Gauge,
+}
+
+impl PartitionMeters {
+    pub(crate) fn new(queue: &str) -> Self {
+        const BACKLOG: &str = "rabbit_listener_backlog";
+        const SERVING: &str = "rabbit_listener_partition_serving";
+        describe_gauge!(BACKLOG, "Messages that wait on the broker");
+        describe_gauge!(SERVING, "1 if this replica serves the partition");
+        let labels = [("queue", queue.to_owned())];
+        Self { backlog: gauge!(BACKLOG, &labels), serving: gauge!(SERVING, &labels) }
+    }
+}
+
+#[derive(Debug)]
 pub(crate) struct SendMeters {
     confirmed: Counter,
 }

@@ -1,6 +1,7 @@
 //! What a client has found out about a queue on the broker.
 
 use super::additions::Additions;
+use crate::{Error, error::ensure};
 
 /// A queue's type and the arguments that decide how to consume it. No policy shows here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,5 +23,20 @@ impl QueueFacts {
     /// The careful assumptions about a queue whose arguments the broker would not tell.
     pub(crate) fn assumed(quorum: bool) -> Self {
         Self { quorum, needs_consumer: true, ..Self::default() }
+    }
+
+    pub(crate) fn check_partition(self, queue: &str) -> Result<(), Error> {
+        ensure!(
+            self.quorum,
+            Mismatch,
+            "partition {queue:?} must be a quorum queue; a classic queue's single active consumer \
+             does not give way to one with a higher priority"
+        );
+        ensure!(
+            self.single_active != Some(false),
+            Mismatch,
+            "partition {queue:?} must have a single active consumer, or its keys would lose their order"
+        );
+        Ok(())
     }
 }

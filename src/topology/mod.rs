@@ -5,6 +5,7 @@ mod binding;
 mod exchange;
 mod facts;
 mod guess;
+mod partitions;
 mod queue;
 mod refusal;
 
@@ -13,16 +14,17 @@ pub(crate) use self::{
     binding::Target,
     facts::QueueFacts,
     guess::{Guess, Properties},
-    refusal::{Refusal, STREAM_OFFSET},
+    refusal::{Current, Refusal, STREAM_OFFSET},
 };
 pub use self::{
     binding::Binding,
     exchange::Exchange,
+    partitions::{Partitioned, Partitions},
     queue::{Overflow, Queue},
 };
 use crate::{Error, error::ensure, message::Text};
 
-/// Something to declare: a [`Queue`], an [`Exchange`] or a [`Binding`].
+/// Something to declare: a [`Queue`], an [`Exchange`], a [`Binding`] or [`Partitions`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Declaration {
@@ -32,6 +34,8 @@ pub enum Declaration {
     Queue(Queue),
     /// A binding.
     Binding(Binding),
+    /// A consumer group's queues, with their exchange and bindings.
+    Partitions(Partitions),
 }
 
 impl Declaration {
@@ -39,7 +43,7 @@ impl Declaration {
     pub(crate) fn rank(&self) -> u8 {
         match self {
             Self::Exchange(_) => 0,
-            Self::Queue(_) => 1,
+            Self::Queue(_) | Self::Partitions(_) => 1,
             Self::Binding(_) => 2,
         }
     }
@@ -60,6 +64,12 @@ impl From<Queue> for Declaration {
 impl From<Binding> for Declaration {
     fn from(binding: Binding) -> Self {
         Self::Binding(binding)
+    }
+}
+
+impl From<Partitions> for Declaration {
+    fn from(partitions: Partitions) -> Self {
+        Self::Partitions(partitions)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Queues.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Binding, check_name};
 use crate::message::{
@@ -51,6 +51,8 @@ pub struct Queue {
     plain: bool,
     pub(crate) arguments: Headers,
     pub(crate) bindings: Vec<Binding>,
+    /// The consumer group of which it is a partition.
+    pub(crate) group: Option<Arc<str>>,
 }
 
 impl Queue {
@@ -92,7 +94,18 @@ impl Queue {
     }
 
     fn new(name: String, kind: Kind) -> Self {
-        Self { name, kind, plain: false, arguments: Headers::new(), bindings: Vec::new() }
+        Self {
+            name,
+            kind,
+            plain: false,
+            arguments: Headers::new(),
+            bindings: Vec::new(),
+            group: None,
+        }
+    }
+
+    pub(super) fn in_group(self, group: &Arc<str>) -> Self {
+        Self { group: Some(Arc::clone(group)), ..self }
     }
 
     /// The name.

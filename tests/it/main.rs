@@ -11,6 +11,7 @@ mod listeners;
 mod messages;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod outbox;
+mod partitions;
 mod publisher;
 mod sendable;
 mod spring;

@@ -1,10 +1,13 @@
 //! Declaring topology, and finding out what a queue is. Each refusal is an error in the broker's
 //! log, so there are few.
 
+mod partitions;
 mod permissions;
 mod question;
 #[cfg(test)]
 mod tests;
+
+use futures::FutureExt;
 
 use self::question::{Expect, Question};
 use super::Link;
@@ -25,6 +28,9 @@ impl Link {
             }
             Declaration::Queue(queue) => self.declare_bound(queue, None).await.map(drop),
             Declaration::Binding(binding) => self.bind(std::slice::from_ref(binding)).await,
+            Declaration::Partitions(partitions) => {
+                self.declare_partitions(partitions).boxed().await
+            }
         }
     }
 

@@ -1,23 +1,26 @@
 //! The task that keeps a running container's pools as its plan says.
 
+mod balancing;
 mod pool;
 mod scaling;
+mod seat;
 
 use std::{
     collections::HashMap,
     ops::RangeInclusive,
+    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{StreamExt, future::select, stream::FuturesUnordered};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::pool::Pool;
+pub(super) use self::{pool::Pool, seat::Seat};
 use super::{ContainerSettings, StopReport};
 use crate::{
     Error, ErrorKind,
@@ -25,7 +28,7 @@ use crate::{
     connection::Link,
     consumer::{ContainerContext, QueueContext},
     error::ensure,
-    topology::Queue,
+    topology::{Partitions, Queue},
     util::lock,
 };
 
@@ -69,6 +72,7 @@ impl Run {
 pub(super) struct Supervisor {
     pub(super) container: Arc<ContainerContext>,
     pub(super) settings: Arc<ContainerSettings>,
+    pub(super) partitions: Option<Partitions>,
     pub(super) plan: Mutex<Plan>,
     /// Cancelled when the user's last handle is dropped.
     pub(super) orphaned: CancellationToken,
@@ -110,10 +114,13 @@ impl Supervisor {
     }
 
     /// Starts the task for a run that is in the plan.
-    pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>) {
+    pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>, seat: Option<Seat>) {
         let end = EndOfRun(Arc::clone(self));
         self.container.broker.0.containers.spawn(async move {
-            end.0.supervise().await;
+            match seat.map(|seat| end.0.balance(seat, &link)) {
+                Some(balancing) => _ = select(pin!(end.0.supervise()), Box::pin(balancing)).await,
+                None => end.0.supervise().await,
+            }
             link.close().await;
             drop(end);
         });

@@ -31,7 +31,7 @@ pub(super) struct Sends<'a> {
     pub(super) window: Window,
     /// By exchange.
     routes: HashMap<Text, Arc<Route>>,
-    unanswered: FuturesUnordered<BoxFuture<'static, Answer>>,
+    unanswered: FuturesUnordered<BoxFuture<'a, Answer>>,
     /// When the broker last answered, or had nothing to answer.
     heard: Instant,
 }
@@ -93,10 +93,14 @@ impl<'a> Sends<'a> {
         }
         while let Some(Row { id, attempts, record, .. }) = self.window.next() {
             let sending = entry::open(&record).map(|sent| (self.route(&sent.0), sent));
+            let broker = self.broker;
             let answer = async move {
                 let (route, sent) = sending.map_err(|error| Failed { error, sent: None })?;
-                let answer = route.send(sent.0.clone(), sent.1.clone()).await;
-                answer.map_err(|error| Box::new(Failed { error, sent: Some(sent) }))
+                let Err(error) = route.send(sent.0.clone(), sent.1.clone()).await else {
+                    return Ok(());
+                };
+                let error = Box::pin(broker.0.publishing.counts.explain(&sent.0, error)).await;
+                Err(Box::new(Failed { error, sent: Some(sent) }))
             };
             self.unanswered.push(answer.map(move |answer| (id, attempts, answer)).boxed());
         }

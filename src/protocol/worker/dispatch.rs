@@ -74,6 +74,9 @@ impl Worker {
             Care::Singly => self.slots.is_idle(),
             Care::None => true,
         })?;
+        if self.admission.share.as_mut().is_some_and(|share| !share.take()) {
+            return None;
+        }
         // With acks on receipt each failed probe costs its message, so they go as rarely as retries.
         let attempt =
             if self.rules.ack_mode == AckMode::OnReceipt { Attempt::Retry } else { attempt };
@@ -104,9 +107,7 @@ impl Worker {
                 );
                 next.restore();
                 self.set_aside(next, text, now);
-            } else if care == Care::Marked
-                && (self.rules.key.is_some() || next.delivery.may_expand())
-            {
+            } else if care == Care::Marked && (self.rules.users_key || next.delivery.may_expand()) {
                 self.begin_trial(next, Purpose::Unpack);
             } else {
                 self.unpack(next, now);

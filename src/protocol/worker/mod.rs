@@ -14,8 +14,8 @@ use tokio::time::Instant;
 
 use self::{session::Session, stop::Stop};
 use super::{
-    Action, Admission, Event, Forget, LongCall, MarkRequest, Notice, Reply, Request, Rules, Stalls,
-    Unsettled, UsualCall,
+    Action, Admission, Event, Forget, LongCall, MarkRequest, Notice, Reply, Request, Rules, Share,
+    Stalls, Unsettled, UsualCall,
     prefetch::Prefetch,
     schedule::Schedule,
     slots::Slots,
@@ -180,6 +180,8 @@ impl Worker {
 
     /// Decides what to do, and returns when to do so again if nothing happens before.
     pub(crate) fn advance(&mut self, now: Instant) -> Option<Instant> {
+        // First, so that its next call waits behind those of other partitions.
+        self.pass_on_slots();
         if let Some(session) = &self.session {
             self.schedule.set_serial(self.rules.is_serial(session.facts.single_active));
             self.watch(now);
@@ -195,7 +197,19 @@ impl Worker {
             self.open();
         }
         self.yield_isolation(now);
+        self.pass_on_slots().into_iter().for_each(Share::leave_line_if_idle);
         self.out.wake_at.take()
+    }
+
+    fn pass_on_slots(&mut self) -> Option<&mut Share> {
+        let busy = self.admission.share.as_ref().map(|_| self.busy_slots())?;
+        let share = self.admission.share.as_mut()?;
+        share.keep(busy);
+        Some(share)
+    }
+
+    fn busy_slots(&self) -> usize {
+        self.rules.in_flight - self.free_slots()
     }
 
     pub(crate) fn next_action(&mut self) -> Option<Action> {
@@ -213,7 +227,7 @@ impl Worker {
         Workload {
             held: self.stop.as_ref().map_or(held, |stop| stop.returned(held)),
             oldest: acks.and_then(|acks| acks.oldest()).map(|(_, arrived)| arrived),
-            busy_slots: self.rules.in_flight - self.free_slots(),
+            busy_slots: self.busy_slots(),
             in_flight: self.slots.deliveries(),
             long_call: self.slots.longest(),
             finished: self.finished,

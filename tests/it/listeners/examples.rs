@@ -82,3 +82,10 @@ async fn orders_ships_what_is_paid_and_expires_what_is_not() {
     assert_eq!(starting_with(&lines, "order 2: "), ["placed", "declined", "expired"]);
     assert_eq!(lines.last().unwrap(), "1 shipped, 1 expired");
 }
+
+#[tokio::test]
+async fn partitions_ends_with_half_for_each_of_two_replicas() {
+    let lines = output("partitions").await;
+    let last = ["a stops", "  b handles {6, 7, 8, 9, 10, 11}", "  c handles {0, 1, 2, 3, 4, 5}"];
+    assert_eq!(lines[lines.len() - 3..], last);
+}

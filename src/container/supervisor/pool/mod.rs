@@ -1,87 +1,24 @@
 //! The workers of one queue.
 
+mod partition;
+mod worker_task;
+
 use std::{
     ops::RangeInclusive,
-    panic::AssertUnwindSafe,
-    sync::{
-        Arc,
-        atomic::Ordering::{Acquire, Relaxed, Release},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
-use futures::FutureExt;
 use tokio::time::Instant;
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use self::{partition::PartitionState, worker_task::WorkerTask};
 use super::scaling::{Load, Scaler};
 use crate::{
-    ContainerSettings, Error, ErrorKind, QueueHealth, QueueState, StopReport,
-    consumer::{AsyncProcessingConsumer, Phase, QueueContext, Status},
-    listener::AckMode,
-    protocol::Workload,
+    ContainerSettings, Error, QueueHealth, QueueState, StopReport,
+    consumer::{Phase, QueueContext, Status},
     telemetry::Event,
-    util::{Backoff, after, panic_text},
+    util::after,
 };
-
-struct WorkerTask {
-    status: Arc<Status>,
-    retiring: CancellationToken,
-    /// Its count of finished deliveries when the pool began to stop.
-    finished_before: u64,
-    /// When a pause aborts it.
-    pause_by: Option<Instant>,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl WorkerTask {
-    fn spawn(context: &Arc<QueueContext>) -> Self {
-        let status = Status::new(context);
-        let retiring = status.cancelled.child_token();
-        let task = tokio::spawn(Self::work(Arc::clone(&status), retiring.clone()));
-        Self {
-            status,
-            retiring,
-            finished_before: 0,
-            pause_by: None,
-            _task: AbortOnDropHandle::new(task),
-        }
-    }
-
-    /// Calls catch their own panics. One from anywhere else costs the worker its channel and
-    /// nothing more.
-    async fn work(status: Arc<Status>, retiring: CancellationToken) {
-        let mut backoff = Backoff::default();
-        while let Err(panic) = AssertUnwindSafe(
-            AsyncProcessingConsumer::new(Arc::clone(&status), retiring.clone()).main_loop(),
-        )
-        .catch_unwind()
-        .await
-        {
-            let text = format!("a worker panicked: {}", panic_text(&*panic));
-            status.show(Workload::default());
-            status.enter(Phase::Failed(Error::new(ErrorKind::Unknown, text)));
-            retiring.run_until_cancelled(backoff.pause()).await;
-        }
-        status.gone.store(true, Release);
-        status.context.container.changed.notify_waiters();
-    }
-
-    fn is_gone(&self) -> bool {
-        self.status.gone.load(Acquire)
-    }
-
-    fn report(&self) -> StopReport {
-        let status = &self.status;
-        let (held, abandoned) = (status.held.load(Relaxed), status.in_flight.load(Relaxed));
-        let acked_first = status.context.container.rules.ack_mode == AckMode::OnReceipt;
-        StopReport {
-            finished: status.finished.load(Relaxed) - self.finished_before,
-            returned: if acked_first { held } else { held.saturating_sub(abandoned) } as u64,
-            abandoned: abandoned as u64,
-            acks_unconfirmed: status.unconfirmed.load(Relaxed),
-        }
-    }
-}
 
 /// Dropping it aborts the workers.
 pub(in crate::container) struct Pool {
@@ -96,6 +33,7 @@ pub(in crate::container) struct Pool {
     /// Its workers' finished deliveries, at the latest look.
     finished: usize,
     stalled: bool,
+    partition: Option<PartitionState>,
     /// The parts of the gauges that are ours, since other containers can consume the same queue.
     shown: [f64; 2],
     stop_by: Option<Instant>,
@@ -116,6 +54,7 @@ impl Pool {
             next_idle_event: after(now, settings.idle_time),
             finished: 0,
             stalled: false,
+            partition: context.queue.group.as_ref().map(|_| PartitionState::new(&context)),
             settings: Arc::clone(settings),
             shown: [0.0; 2],
             stop_by: None,
@@ -182,7 +121,7 @@ impl Pool {
         }
         // Retiring workers count, so that a quick pause and resume breaks no limit and no order.
         while self.workers.len() < wanted {
-            self.workers.push(WorkerTask::spawn(&self.context));
+            self.workers.push(WorkerTask::spawn(&self.context, self.priority()));
         }
     }
 
@@ -215,6 +154,10 @@ impl Pool {
         self.workers.iter().map(|worker| count(&worker.status)).sum()
     }
 
+    fn oldest_unacked(&self) -> Option<Duration> {
+        self.workers.iter().filter_map(|worker| worker.status.oldest_unacked()).max()
+    }
+
     fn subscribed(&self) -> usize {
         self.total(|status| {
             (matches!(status.phase(), Phase::Consuming) && !status.gone.load(Relaxed)).into()
@@ -223,7 +166,8 @@ impl Pool {
 
     /// With no message to probe with, an outage is no longer known to last.
     fn has_outage(&self, now: Instant) -> bool {
-        self.context.gate.has_outage(now) && self.total(|status| status.held.load(Relaxed)) > 0
+        self.context.common.gate.has_outage(now)
+            && self.total(|status| status.held.load(Relaxed)) > 0
     }
 
     fn is_stalled(&self, now: Instant) -> bool {
@@ -233,7 +177,8 @@ impl Pool {
     /// Logs the start of an outage, which may come between two probes, and the end of any stall.
     fn watch_stalls(&mut self, now: Instant) {
         // Only a success ends an outage, and not the parking of the last message that failed.
-        let stalled = self.is_stalled(now) || (self.stalled && self.context.gate.circuit_open());
+        let stalled =
+            self.is_stalled(now) || (self.stalled && self.context.common.gate.circuit_open());
         match (std::mem::replace(&mut self.stalled, stalled), stalled) {
             (false, true) if self.has_outage(now) => self.context.log.still_stalled(),
             (true, false) if self.staying().count() > 0 && self.subscribed() > 0 => {
@@ -268,6 +213,7 @@ impl Pool {
         let finished = self.total(|status| status.finished.load(Relaxed) as usize);
         let active = std::mem::replace(&mut self.finished, finished) != finished
             || self.total(|status| status.held.load(Relaxed)) > 0;
+        self.observe_partition(active, now);
         if active || self.subscribed() == 0 {
             (self.idle_since, self.next_idle_event) = (now, after(now, settings.idle_time));
         } else if now >= self.next_idle_event {
@@ -300,11 +246,11 @@ impl Pool {
         } else if any(|phase| matches!(phase, Phase::StandingBy)) {
             QueueState::StandingBy
         } else if any(|phase| matches!(phase, Phase::Failed(_)))
-            || !any(|phase| matches!(phase, Phase::Consuming))
+            || !(any(|phase| matches!(phase, Phase::Consuming)) || self.is_moving())
         {
             QueueState::Recovering
         } else {
-            QueueState::Consuming
+            self.partition.as_ref().map_or(QueueState::Consuming, PartitionState::state)
         };
         QueueHealth {
             queue: self.context.queue.name().to_owned(),
@@ -312,11 +258,8 @@ impl Pool {
             wanted_workers: self.wanted(range, paused),
             workers: self.subscribed(),
             in_flight: self.total(|status| status.in_flight.load(Relaxed)),
-            oldest_unacked: self
-                .workers
-                .iter()
-                .filter_map(|worker| worker.status.oldest_unacked())
-                .max(),
+            backlog: self.partition.as_ref().and_then(PartitionState::backlog),
+            oldest_unacked: self.oldest_unacked(),
             last_error: self.context.log.trouble(),
         }
     }

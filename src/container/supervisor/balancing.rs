@@ -1,0 +1,115 @@
+//! Keeps a replica's share of its group's partitions: its seat, and the counts of each partition.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{LOOK_EVERY, Plan, Pool, Seat, Supervisor};
+use crate::{
+    amqp::Channel,
+    connection::Link,
+    protocol::Claims,
+    telemetry::LogLimit,
+    util::{Backoff, lock},
+};
+
+/// A fault that lasts no longer than this is part of a reconnect, which the workers report.
+const PASSING: Duration = Duration::from_secs(5);
+
+impl Supervisor {
+    /// Gives the pools their roles at once, so that no worker subscribes without one. The future
+    /// never ends.
+    pub(super) fn balance(&self, seat: Seat, link: &Link) -> impl Future {
+        let claims = Claims::new(seat.partitions.queues.len());
+        self.assign(&claims, &seat);
+        futures::future::join(self.keep_seat(seat, claims), self.count_partitions(link))
+    }
+
+    fn assign(&self, claims: &Claims, seat: &Seat) {
+        let roles = claims.roles(&seat.seating);
+        let changed = self.change(|plan| {
+            let changes = pools(plan).zip(roles).map(|(pool, role)| (pool.assign(role), role));
+            let (changed, roles): (Vec<_>, Vec<_>) = changes.unzip();
+            changed.contains(&true).then_some(roles)
+        });
+        if let Some(roles) = changed {
+            let assigned: Vec<_> = (0..roles.len()).filter(|&it| roles[it].assigned).collect();
+            tracing::info!(
+                group = seat.partitions.name(),
+                seat = seat.seating.seat,
+                replicas = seat.seating.taken.len(),
+                partitions = ?assigned,
+                "this replica has a new share of the partitions"
+            );
+        }
+    }
+
+    async fn keep_seat(&self, mut seat: Seat, claims: Claims) {
+        let working = |plan: &Plan| !plan.paused && plan.run.iter().any(|run| !run.stopping);
+        let lines = LogLimit::new("balancing", Some(seat.partitions.name()));
+        let (mut failing, mut pause) = (None, seat.seating.next_roll_call());
+        loop {
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = seat.lost() => {}
+                () = self.wait_for(|plan| (!working(plan)).then_some(())) => {
+                    seat.leave();
+                    self.wait_for(|plan| working(plan).then_some(())).await;
+                }
+            }
+            let before = seat.seating.clone();
+            let kept = seat.keep().await;
+            if seat.seating != before && seat.seating.taken.contains(&seat.seating.seat) {
+                self.assign(&claims, &seat);
+            }
+            let Err(error) = kept else {
+                (failing, pause) = (None, seat.seating.next_roll_call());
+                continue;
+            };
+            let (since, backoff) = failing.get_or_insert((Instant::now(), Backoff::default()));
+            pause = backoff.next_pause();
+            let (group, error) = (seat.partitions.name(), error.to_string());
+            if since.elapsed() > PASSING && lines.admit_unless_repeated(&error) {
+                tracing::warn!(group, error, "the partitions are not being balanced; still trying");
+            }
+        }
+    }
+
+    async fn count_partitions(&self, link: &Link) {
+        let mut channel = None;
+        loop {
+            let mut next = 0;
+            while let Some((number, queue)) = self.next_to_count(next) {
+                next = number + 1;
+                if let Some(counts) = count(link, &mut channel, &queue).await {
+                    let mut plan = lock(&self.plan);
+                    pools(&mut plan).nth(number).into_iter().for_each(|pool| pool.counted(counts));
+                }
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    fn next_to_count(&self, first: usize) -> Option<(usize, String)> {
+        let (mut plan, now) = (lock(&self.plan), Instant::now());
+        pools(&mut plan).enumerate().skip(first).find_map(|(number, pool)| {
+            pool.asks_for_counts(now).then(|| (number, pool.context.queue.name().to_owned()))
+        })
+    }
+}
+
+/// One for each partition, in order, until a stop.
+fn pools(plan: &mut Plan) -> impl Iterator<Item = &mut Pool> {
+    plan.run.iter_mut().filter(|run| !run.stopping).flat_map(|run| &mut run.pools)
+}
+
+/// The partition's own worker reports whatever makes this fail.
+async fn count(link: &Link, kept: &mut Option<Channel>, queue: &str) -> Option<(u32, u32)> {
+    let channel = match kept.take().filter(|channel| channel.check().is_ok()) {
+        Some(channel) => channel,
+        None => link.channel(1).await.ok()?.0,
+    };
+    let counts = channel.inspect_queue(queue).await.ok()?;
+    *kept = Some(channel);
+    Some(counts)
+}
