@@ -32,6 +32,10 @@ const WRITE_BYTES: usize = 256 << 10;
 /// One sweep for all deadlines is cheaper than a timer for each.
 const SWEEP: Duration = Duration::from_millis(25);
 
+/// On RabbitMQ 3.13, a channel that has found a quorum queue full refuses its messages for ever if
+/// the limit is then lifted. So one that has refused is renewed after this long.
+const REFUSING: Duration = Duration::from_secs(3);
+
 /// The task starts with the first send, and ends with the channel or when the link is closed.
 pub(crate) struct ConfirmChannel {
     link: Arc<Link>,
@@ -136,6 +140,7 @@ impl ConfirmChannel {
             sweep,
             ledger: Ledger::new(self.requests),
             backoff: None,
+            refused_at: None,
         };
         let (closed, requests) = (self.link.closed(), self.requests);
         tokio::spawn(closed.run_until_cancelled_owned(task.run(requests)));
@@ -164,6 +169,8 @@ struct ChannelTask {
     ledger: Ledger,
     /// Set from a failure until the broker next answers for a message.
     backoff: Option<Backoff>,
+    /// When the broker first refused a message on this channel.
+    refused_at: Option<Instant>,
 }
 
 impl ChannelTask {
@@ -207,12 +214,15 @@ impl ChannelTask {
 
     /// Publishes until the channel ends, and returns the cause.
     async fn pump(&mut self, channel: &Channel, mut inbox: Inbox) -> Option<Error> {
-        *lock(&self.outage) = None;
+        (*lock(&self.outage), self.refused_at) = (None, None);
         let (mut blocked_at, link) = (Instant::now(), Arc::clone(&self.link));
         let mut crowded = pin!(link.crowded.notified());
         loop {
             while let Some(event) = inbox.try_next() {
                 self.note(event);
+            }
+            if self.ledger.is_empty() && self.refused_at.is_some_and(|at| at.elapsed() > REFUSING) {
+                return Some(Error::new(ErrorKind::Connection, "the channel was renewed"));
             }
             while let Ok(outgoing) = self.commands.try_recv() {
                 self.ledger.push(outgoing);
@@ -280,6 +290,7 @@ impl ChannelTask {
         self.answered();
         match event {
             ChannelEvent::Confirmed { tag, multiple, accepted } => {
+                self.refused_at = self.refused_at.or_else(|| (!accepted).then(Instant::now));
                 self.ledger.confirmed(tag, multiple, accepted)
             }
             ChannelEvent::Returned(inbound) => self.ledger.returned(&inbound),

@@ -25,13 +25,8 @@ async fn a_policy_that_caps_every_queue_drops_no_parked_message() {
 
     until_state(&container, QueueState::Stalled).await;
     rabbit.clear_policy("cap").await;
-
-    let kept = Seen::new();
-    eventually("all are parked", || async {
-        rabbit.drain_text("orders.dlq").await.into_iter().for_each(|body| kept.push(body));
-        distinct(kept.all()).len() == 12
-    })
-    .await;
+    until_ready(&rabbit, "orders.dlq", 12).await;
+    assert_eq!(distinct(rabbit.drain_text("orders.dlq").await).len(), 12);
 }
 
 #[tokio::test]
