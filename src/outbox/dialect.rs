@@ -67,6 +67,10 @@ impl Kind {
         format!("CAST(round({seconds}{time}) * 1000) AS BIGINT)")
     }
 
+    pub(super) fn age_in_millis(self, time: &str) -> String {
+        [self.now(), time].map(|time| self.unix_millis(time)).join(" - ")
+    }
+
     /// Any text as a literal, which has only hex digits between its quotes.
     pub(super) fn text(self, text: &str) -> String {
         let mut hex = String::new();

@@ -113,7 +113,7 @@ impl<DB: Database> Refused<DB> {
 
     async fn page(&self, after: i64) -> sqlx::Result<Vec<RefusedMessage>> {
         let kind = DB::KIND;
-        let age = kind.millis_between("created_at", kind.now());
+        let age = kind.age_in_millis("created_at");
         let filter = format!("id > {after} AND error IS NOT NULL");
         let sql = format!(
             "{} SELECT id, key, message, attempts, error, {age} FROM {HELD} WHERE {} ORDER BY id",

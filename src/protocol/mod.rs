@@ -34,7 +34,7 @@ pub(crate) use self::{
         Action, Call, Census, ChannelFacts, Disposed, Disposition, Event, Forget, MarkRequest,
         Marks, Notice, Reply, Request, Subject,
     },
-    partition::Partition,
+    partition::{Holding, Partition},
     rules::{KeyFn, Rules},
     schedule::Key,
     seating::{Claims, Role, Seating},

@@ -1,4 +1,4 @@
-//! Keeps a replica's share of its group's partitions: its seat, and the counts of each partition.
+//! Keeps a replica's share of its group's partitions: its seat, and the backlog of each partition.
 
 use std::time::Duration;
 
@@ -81,9 +81,9 @@ impl Supervisor {
             let mut next = 0;
             while let Some((number, queue)) = self.next_to_count(next) {
                 next = number + 1;
-                if let Some(counts) = count(link, &mut channel, &queue).await {
+                if let Some(ready) = count(link, &mut channel, &queue).await {
                     let mut plan = lock(&self.plan);
-                    pools(&mut plan).nth(number).into_iter().for_each(|pool| pool.counted(counts));
+                    pools(&mut plan).nth(number).into_iter().for_each(|pool| pool.counted(ready));
                 }
             }
             sleep(LOOK_EVERY).await;
@@ -104,12 +104,12 @@ fn pools(plan: &mut Plan) -> impl Iterator<Item = &mut Pool> {
 }
 
 /// The partition's own worker reports whatever makes this fail.
-async fn count(link: &Link, kept: &mut Option<Channel>, queue: &str) -> Option<(u32, u32)> {
+async fn count(link: &Link, kept: &mut Option<Channel>, queue: &str) -> Option<u32> {
     let channel = match kept.take().filter(|channel| channel.check().is_ok()) {
         Some(channel) => channel,
         None => link.channel(1).await.ok()?.0,
     };
-    let counts = channel.inspect_queue(queue).await.ok()?;
+    let (ready, _) = channel.inspect_queue(queue).await.ok()?;
     *kept = Some(channel);
-    Some(counts)
+    Some(ready)
 }

@@ -261,8 +261,7 @@ impl<DB: Database> Store<DB> {
 
     /// Of all relays together.
     pub(super) async fn backlog(&self) -> sqlx::Result<Backlog> {
-        let times = [Self::KIND.now(), "min(created_at)"];
-        let age = times.map(|time| Self::KIND.unix_millis(time)).join(" - ");
+        let age = Self::KIND.age_in_millis("min(created_at)");
         let sql = format!(
             "SELECT count(*), {age}, 0, NULL FROM {READY};
             SELECT count(*), {age}, count(error), max(error) FROM {HELD}"

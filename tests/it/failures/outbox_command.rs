@@ -82,10 +82,10 @@ mod postgres {
     #[tokio::test]
     async fn a_server_that_has_tls_is_reached_over_it_and_checked() {
         let (server, ours) = (Postgres::private().await, harness::Certificates::generate("ours"));
-        let pem = [&*ours.server.certificate, &ours.server.key].concat();
+        let pem = [&*ours.server.certificate, &ours.server.key].concat().replace('\n', "|");
         // The server writes the file itself, since it takes a key only from one that it owns.
         let write =
-            format!("COPY (SELECT string_to_table('{pem}', E'\\n')) TO PROGRAM 'cat > tls.pem'");
+            format!("COPY (SELECT string_to_table('{pem}', '|')) TO PROGRAM 'cat > tls.pem'");
         server.sql(&write).await;
         for setting in ["ssl_cert_file = 'tls.pem'", "ssl_key_file = 'tls.pem'", "ssl = on"] {
             server.sql(&format!("ALTER SYSTEM SET {setting}")).await;

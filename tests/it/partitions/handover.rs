@@ -57,6 +57,28 @@ async fn a_message_that_waits_for_a_retry_or_a_dependency_does_not_freeze_the_ha
 }
 
 #[tokio::test]
+async fn a_rival_that_has_come_and_gone_leaves_no_partition_frozen() {
+    let (rig, seen) = (Rig::new(1).await, Seen::new());
+    let noting = seen.clone();
+    let listener = move |delivery: Delivery| {
+        noting.push(delivery.key().unwrap().to_owned());
+        async move {
+            if delivery.key() == Some("0") { Err(Failure::unavailable("later")) } else { Ok(()) }
+        }
+    };
+    let _owner = rig.start(|builder| builder.handler(listener)).await;
+    rig.send(1, 1).await;
+    seen.at_least(1).await;
+    let rival =
+        crate::support::builder(&rig.broker).queue("accounts.billing.0").consumer_priority(9);
+    rival.handler(async || {}).start().await.unwrap().stop().await;
+
+    rig.send(2, 1).await;
+
+    eventually("it goes on", || async { seen.all().contains(&"1".into()) }).await;
+}
+
+#[tokio::test]
 async fn a_slow_listeners_buffer_goes_to_the_successor() {
     let rig = Rig::new(2).await;
     let _old = rig.start(|builder| rig.journal.listen(builder, 0, ms(1500))).await;

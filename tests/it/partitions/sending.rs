@@ -1,10 +1,10 @@
 //! Routing by key, and changing the count.
 
 use harness::{eventually, json};
-use rabbit_listener::{Message, Partitioned};
+use rabbit_listener::{Delivery, Destination, Message, Partitioned};
 
 use super::rig::Rig;
-use crate::support::{builder, ms};
+use crate::support::{Seen, builder, ms, record};
 
 #[tokio::test]
 async fn a_group_has_the_documented_names_and_routes() {
@@ -14,8 +14,11 @@ async fn a_group_has_the_documented_names_and_routes() {
     let message = Message::text("").with_key("customer-7");
     rig.broker.publisher().send(rig.accounts.destination(), message).await.unwrap();
 
-    let got = rig.rabbit.receive("accounts.billing.8").await;
-    assert_eq!((got.exchange.as_str(), got.routing_key.as_str()), ("accounts", "8-of-12"));
+    let seen = Seen::<Delivery>::new();
+    let reader = builder(&rig.broker).queue("accounts.billing.8").state(seen.clone());
+    let _reader = reader.handler(record::<Delivery>).start().await.unwrap();
+    let got = seen.at_least(1).await.remove(0);
+    assert_eq!(*got.destination(), Destination::exchange("accounts", "8-of-12"));
     rig.rabbit.declare_exchange("accounts", "direct").await;
     let count = json!({"x-queue-type": "quorum", "x-max-length": 12});
     assert!(rig.rabbit.exists("accounts.partitions").await);
@@ -89,8 +92,8 @@ async fn an_outbox_routes_by_key_and_names_both_counts_if_they_differ() {
 
     let relay = outbox.relay(&rig.broker).start().await.unwrap();
 
-    rig.rabbit.receive("accounts.billing.8").await;
     eventually("one is refused", || async { relay.health().refused == 1 }).await;
+    assert_eq!(rig.rabbit.ready("accounts.billing.8").await, 1);
     let refused = outbox.refused().list().try_next().await.unwrap().unwrap();
     assert!(refused.error.contains("12 partitions on the broker, but 6 here"), "{refused:?}");
 }

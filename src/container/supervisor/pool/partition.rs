@@ -1,12 +1,14 @@
 //! What a pool does besides, if its queue is a partition.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio::time::Instant;
 
 use super::Pool;
 use crate::{
     QueueState,
     consumer::{Phase, QueueContext},
-    protocol::{Partition, Role},
+    protocol::{Holding, Partition, Role},
     telemetry::PartitionMeters,
 };
 
@@ -50,7 +52,7 @@ impl Drop for PartitionState {
 impl Pool {
     pub(super) fn priority(&self) -> i32 {
         let set = self.context.container.consumer.priority;
-        self.partition.as_ref().map_or(set, |state| state.partition.role.priority)
+        self.partition.as_ref().map_or(set, |state| state.partition.role().priority)
     }
 
     pub(super) fn is_moving(&self) -> bool {
@@ -60,7 +62,8 @@ impl Pool {
     /// Returns whether that is news.
     pub(in crate::container) fn assign(&mut self, role: Role) -> bool {
         let Some(state) = &mut self.partition else { return false };
-        let former = std::mem::replace(&mut state.partition.role, role);
+        let former = state.partition.role();
+        state.partition.assign(role);
         if former.priority != role.priority {
             self.replace_worker();
         }
@@ -74,16 +77,27 @@ impl Pool {
         self.workers.iter().for_each(|worker| worker.retiring.cancel());
     }
 
+    fn holding(&self) -> Holding {
+        let Some(worker) = self.staying().next() else { return Holding::default() };
+        let (status, prefetch) = (&worker.status, self.context.container.rules.prefetch);
+        let held = status.held.load(Relaxed) as u64;
+        Holding {
+            oldest: status.oldest_unacked(),
+            received: held + status.finished.load(Relaxed),
+            has_room: prefetch.is_some_and(|prefetch| held < prefetch.into()),
+        }
+    }
+
     pub(in crate::container) fn asks_for_counts(&mut self, now: Instant) -> bool {
-        let held = self.oldest_unacked();
+        let held = self.holding();
         self.partition.as_mut().is_some_and(|state| state.partition.asks(held, now))
     }
 
-    pub(in crate::container) fn counted(&mut self, counts: (u32, u32)) {
-        let held = self.oldest_unacked();
+    pub(in crate::container) fn counted(&mut self, ready: u32) {
+        let held = self.holding();
         let Some(state) = &mut self.partition else { return };
-        state.meters.backlog.set(counts.0);
-        if state.partition.counted(counts, held, Instant::now()) {
+        state.meters.backlog.set(ready);
+        if state.partition.counted(ready, held, Instant::now()) {
             self.replace_worker();
         }
     }
