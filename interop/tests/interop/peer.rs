@@ -1,6 +1,6 @@
 //! The two services of a test: ours, which consumes `rust`, and Spring's, which consumes `spring`.
 
-use std::{process::Command, time::Duration};
+use std::time::Duration;
 
 use harness::{Child, PATIENCE, Rabbit, within};
 use rabbit_listener::{
@@ -13,6 +13,8 @@ use tokio::{
     net::TcpStream,
     sync::{Mutex, OnceCell, mpsc},
 };
+
+use crate::java;
 
 /// The counterpart of the Java records `Order` and `Refund`.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -116,17 +118,7 @@ pub(crate) fn with(mut object: Value, more: Value) -> Value {
 async fn java_port() -> u16 {
     static JAVA: OnceCell<(Child, u16)> = OnceCell::const_new();
     let start = async || {
-        let target = concat!(env!("CARGO_MANIFEST_DIR"), "/target");
-        let jars = std::fs::read_to_string(format!("{target}/classpath"))
-            .expect("the Java side is built; `interop/run` does that");
-        let mut java = Child::spawn(Command::new("java").args([
-            // A short run gains nothing from the optimising compiler.
-            "-XX:TieredStopAtLevel=1",
-            &format!("-Dorg.slf4j.simpleLogger.logFile={target}/spring.log"),
-            "-cp",
-            &format!("{target}/classes:{jars}"),
-            "interop.Main",
-        ]));
+        let mut java = Child::spawn(&mut java::command(".", "interop.Main", "spring"));
         let port = java.line().await.expect("the Java side starts").parse().unwrap();
         (java, port)
     };
