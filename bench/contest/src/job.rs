@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::payload;
+
 /// What a contestant has to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,6 +25,39 @@ pub enum Work {
     Retry,
     /// Listen to a queue that the runner feeds slowly with messages that say when they were sent.
     Latency,
+    /// Write to an outbox, and only then start its relay.
+    Backlog,
+    /// Write to an outbox while the same process relays it.
+    Live,
+    /// Write to an outbox while another process relays it.
+    Apart,
+}
+
+impl Work {
+    /// Such work comes in [`Step`]s, and the runner measures it.
+    pub fn is_outbox(self) -> bool {
+        matches!(self, Self::Backlog | Self::Live | Self::Apart)
+    }
+}
+
+/// A part of the work on an outbox. Each is a job of its own, and is answered with [`Step::DONE`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Step {
+    /// Connect, and create the tables.
+    #[default]
+    Open,
+    /// Commit `count` messages from `concurrency` writers, `batch` in each transaction. With
+    /// `wait_ms`, a writer begins one that often, and a stamp is the time.
+    Write,
+    /// Start relaying to the queue, with confirms.
+    Relay,
+    /// Stop relaying, and disconnect.
+    Close,
+}
+
+impl Step {
+    pub const DONE: &str = "done";
 }
 
 /// One run of one contestant, written as a URL query so that any language reads it easily.
@@ -32,9 +67,10 @@ pub struct Job {
     pub url: String,
     /// The PEM file of the CA that an `amqps://` URL needs.
     pub ca_file: String,
-    /// The Redis or PostgreSQL server, or the SQLite file, of a variant that is named after one.
+    /// The Redis or PostgreSQL server, or the SQLite file, of a job that needs one.
     pub store_url: String,
     pub work: Work,
+    pub step: Step,
     /// Which of its configurations the contestant uses; only the contestant interprets it.
     pub variant: String,
     /// How many messages, over all queues.
@@ -43,7 +79,7 @@ pub struct Job {
     pub queue: String,
     pub queues: u64,
     pub body_size: usize,
-    /// Whether a body is a [`payload::Order`](crate::payload::Order) in JSON.
+    /// Whether a body is a [`payload::Order`] in JSON.
     pub json: bool,
     /// Whether messages carry an id, a timestamp, a content type and headers.
     pub properties: bool,
@@ -51,6 +87,12 @@ pub struct Job {
     pub prefetch: u16,
     pub concurrency: usize,
     pub wait_ms: u64,
+    /// How many messages an outbox's writer puts in a transaction.
+    pub batch: usize,
+    /// How many keys an outbox's messages have, up to [`payload::KEYS`].
+    pub keys: u64,
+    /// How far ahead an outbox's messages are scheduled.
+    pub delay_ms: u64,
 }
 
 impl Default for Job {
@@ -60,6 +102,7 @@ impl Default for Job {
             ca_file: String::new(),
             store_url: String::new(),
             work: Work::Drain,
+            step: Step::Open,
             variant: String::new(),
             count: 0,
             queue: "bench".into(),
@@ -70,6 +113,9 @@ impl Default for Job {
             prefetch: 250,
             concurrency: 1,
             wait_ms: 0,
+            batch: 1,
+            keys: payload::KEYS,
+            delay_ms: 0,
         }
     }
 }
@@ -83,6 +129,16 @@ impl Job {
 
     pub fn wait(&self) -> Duration {
         Duration::from_millis(self.wait_ms)
+    }
+
+    /// Whether an outbox's writers keep a pace, and stamp messages with the time.
+    pub fn is_paced(&self) -> bool {
+        self.wait_ms > 0
+    }
+
+    /// The key of a message in an outbox.
+    pub fn key_of(&self, stamp: u64) -> u64 {
+        payload::key_of(stamp) % self.keys
     }
 
     /// The error for a variant or a kind of work that the contestant does not have.

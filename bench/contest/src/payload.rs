@@ -19,7 +19,7 @@ pub const KEYS: u64 = 10_u64.pow(KEY_DIGITS as u32);
 pub const KEY_HEADER: &str = "key";
 /// What precedes the digits of a key.
 pub const KEY_PREFIX: &str = "account-";
-const PERSISTENT: u8 = 2;
+pub const PERSISTENT: u8 = 2;
 const JSON_OPENING: &[u8] = br#"{"id":""#;
 
 /// The body in jobs with `json`.
@@ -72,7 +72,7 @@ pub fn properties(job: &Job, stamp: u64) -> BasicProperties {
         .with_headers(headers)
 }
 
-pub(crate) fn stamp_of(body: &[u8]) -> u64 {
+pub fn stamp_of(body: &[u8]) -> u64 {
     let digits = &body.strip_prefix(JSON_OPENING).unwrap_or(body)[..STAMP_DIGITS];
     let stamp = str::from_utf8(digits).ok().and_then(|text| text.parse().ok());
     stamp.expect("a body starts with its stamp")

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use contest::{Job, payload};
 use futures::{StreamExt, TryStreamExt, stream};
-use lapin::options::QueueDeclareOptions;
+use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Channel, Connection, PublisherConfirm};
+use lapin::{Channel, Connection, Consumer, PublisherConfirm};
 use tokio::time::{interval, sleep};
+
+use crate::scenario::Server;
 
 const FILL_WINDOW: usize = 1_000;
 const FEED_PERIOD: Duration = Duration::from_millis(1);
@@ -31,10 +33,11 @@ struct Counts {
 }
 
 impl<'a> Queues<'a> {
-    pub async fn declare(url: &str, job: &'a Job, queue_type: &str) -> Result<Self> {
+    pub async fn declare(url: &str, job: &'a Job, server: Server) -> Result<Self> {
         let connection = Connection::connect(url, Default::default()).await?;
         let channel = connection.create_channel().await?;
         channel.confirm_select(Default::default()).await?;
+        let queue_type = if server == Server::Quorum { "quorum" } else { "classic" };
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(queue_type.into()));
         let names = job.queue_names();
@@ -64,8 +67,28 @@ impl<'a> Queues<'a> {
         stream::iter(confirms).map(Ok).try_for_each(confirmed).await
     }
 
+    pub async fn await_messages(&self, count: u64) -> Result<()> {
+        while self.counts().await?.messages < count {
+            sleep(POLL_PERIOD).await;
+        }
+        Ok(())
+    }
+
+    /// Consumes the first queue without acks, which takes the least from the contestant.
+    pub async fn listen(&self) -> Result<Consumer> {
+        let queue = self.job.queue.as_str().into();
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        Ok(self.channel.basic_consume(queue, "".into(), options, Default::default()).await?)
+    }
+
+    /// Returns how many messages the consumer had been sent and had not taken.
+    pub async fn cancel(&self, consumer: Consumer) -> Result<usize> {
+        self.channel.basic_cancel(consumer.tag(), Default::default()).await?;
+        Ok(consumer.count().await)
+    }
+
     /// Unacked messages are not counted until their consumer has gone, so this waits for that.
-    pub async fn messages_left(&self) -> Result<u64> {
+    async fn messages_left(&self) -> Result<u64> {
         while self.counts().await?.consumers > 0 {
             sleep(POLL_PERIOD).await;
         }
@@ -73,11 +96,15 @@ impl<'a> Queues<'a> {
         Ok(self.counts().await?.messages)
     }
 
-    pub async fn delete(self) -> Result<()> {
+    /// Deletes the queues, and fails unless they held this many messages.
+    pub async fn end_with(self, expected: u64) -> Result<()> {
+        let left = self.messages_left().await?;
         for name in self.names {
             self.channel.queue_delete(name.into(), Default::default()).await?;
         }
-        Ok(self.connection.close(200, "done".into()).await?)
+        self.connection.close(200, "done".into()).await?;
+        ensure!(left == expected, "the queue ended with {left} messages, not {expected}");
+        Ok(())
     }
 
     async fn publish(&self, stamp: u64) -> Result<PublisherConfirm> {

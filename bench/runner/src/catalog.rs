@@ -1,6 +1,6 @@
 //! Who runs what. A contestant or a scenario is added here, and nowhere else in the runner.
 //!
-//! Counts are sized so that a run takes a second or less on two cores.
+//! Counts are sized so that a run takes a second or less on two cores, or a few for an outbox.
 
 use contest::{Job, Work};
 
@@ -14,6 +14,12 @@ const LAPIN: Peer = cargo("lapin", "peer-lapin");
 const AMQPRS: Peer = cargo("amqprs", "peer-amqprs");
 const RUSTSTREAM: Peer = cargo("ruststream", "peer-ruststream");
 const SHOVE: Peer = cargo("shove", "peer-shove");
+const BARE: Peer = cargo("bare", "peer-bare-outbox");
+const WATERMILL: Peer = Peer { name: "watermill", program: Program::Go("peers/watermill") };
+const MODULITH: Peer = Peer {
+    name: "modulith",
+    program: Program::Java { folder: "peers/modulith", options: &["-XX:+UseParallelGC"] },
+};
 const SPRING: Peer = spring("spring", &[]);
 /// A JVM sizes its heap by the machine; this shows how much of that Spring needs.
 const SPRING_SMALL: Peer = spring("spring-small-heap", &["-Xmx32m", "-XX:+UseSerialGC"]);
@@ -129,5 +135,51 @@ pub fn wide() -> Vec<Scenario> {
         Scenario::new("send-1mb", "Confirmed sends of 1 MB, 16 at a time", Scripted, big_sends)
             .with(OURS,  "default",  1_000)
             .with(LAPIN, "pipeline", 1_000),
+    ]
+}
+
+/// The transactional outbox. These run when named, or all together as `outbox`.
+#[rustfmt::skip]
+pub fn outbox() -> Vec<Scenario> {
+    let job = Job::default;
+    let backlog = Job { work: Work::Backlog, concurrency: 4, batch: 500, ..job() };
+    let writers = Job { work: Work::Live, concurrency: 16, ..job() };
+    let paced = Job { work: Work::Live, wait_ms: 10, ..job() };
+    let apart = Job { work: Work::Apart, ..paced.clone() };
+    // Further apart than the relay looks ahead, so that each finds it idle.
+    let scheduled = Job { wait_ms: 73, delay_ms: 200, ..paced.clone() };
+    let ours = |name, title, job, count| {
+        Scenario::new(name, title, Quorum, job).with(OURS_FULL, "postgres", count).with(OURS_FULL, "sqlite", count)
+    };
+    let shape = |name, title, body_size, count| {
+        ours(name, title, Job { body_size, ..backlog.clone() }, count).with(BARE, "loop", count)
+    };
+    vec![
+        ours("outbox-drain", "Draining a backlog over 1,000 keys", backlog.clone(), 40_000)
+            .with(BARE,      "loop",          40_000)
+            .with(WATERMILL, "1-forwarder",    2_000)
+            .with(WATERMILL, "16-forwarders", 12_000)
+            .with(MODULITH,  "confirmed",      4_000),
+        Scenario::new("outbox-writers", "16 writers, end to end", Quorum, writers)
+            .with(OURS_FULL, "postgres",      12_000)
+            .with(OURS_FULL, "sqlite",         3_000)
+            .with(BARE,      "loop",          12_000)
+            .with(WATERMILL, "1-forwarder",    2_000)
+            .with(WATERMILL, "16-forwarders",  6_000)
+            .with(MODULITH,  "confirmed",      4_000),
+        ours("outbox-latency", "Write to listener at 100 a second", paced, 400)
+            .with(BARE,      "loop",        400)
+            .with(WATERMILL, "1-forwarder", 400)
+            .with(MODULITH,  "confirmed",   400),
+        Scenario::new("outbox-apart", "Write to listener at 100 a second, relayed by another process", Quorum, apart)
+            .with(OURS_FULL, "postgres", 400),
+        Scenario::new("outbox-burdens", "Draining beside dead or scheduled rows", Quorum, backlog.clone())
+            .with(OURS_FULL, "postgres",           40_000)
+            .with(OURS_FULL, "postgres-snapshot",  40_000)
+            .with(OURS_FULL, "postgres-scheduled", 40_000),
+        ours("outbox-late", "How late a scheduled message arrives", scheduled, 40),
+        ours("outbox-hot-key", "Draining one key", Job { keys: 1, ..backlog.clone() }, 1_500),
+        shape("outbox-16b", "Draining bodies of 16 bytes", 16,      30_000),
+        shape("outbox-1mb", "Draining bodies of 1 MB",     1 << 20,    100),
     ]
 }

@@ -1,15 +1,18 @@
 //! Builds the contestants, runs them against private servers, and writes up the results.
 
+mod arrivals;
 mod broker;
 mod catalog;
 mod chart;
 mod markdown;
 mod options;
+mod outbox;
 mod peer;
 mod process;
 mod results;
 mod rounds;
 mod scenario;
+mod store;
 mod trial;
 
 use std::fs;

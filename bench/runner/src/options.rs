@@ -13,7 +13,7 @@ use crate::scenario::{Entry, Scenario};
 #[derive(Debug, Parser)]
 #[command(name = "bench/run", bin_name = "bench/run")]
 pub struct Options {
-    /// Scenarios, or the groups `comparisons` and `wide`
+    /// Scenarios, or the groups `comparisons`, `wide` and `outbox`
     #[arg(default_value = "comparisons")]
     scenarios: Vec<String>,
     /// How often each contestant runs
@@ -41,7 +41,11 @@ pub struct Options {
 
 impl Options {
     pub fn select(&self) -> Result<Vec<Scenario>> {
-        let groups = [("comparisons", catalog::comparisons()), ("wide", catalog::wide())];
+        let groups = [
+            ("comparisons", catalog::comparisons()),
+            ("wide", catalog::wide()),
+            ("outbox", catalog::outbox()),
+        ];
         let mut selected = Vec::new();
         for name in &self.scenarios {
             let before = selected.len();
@@ -52,7 +56,7 @@ impl Options {
             }
             ensure!(
                 selected.len() > before,
-                "no scenario {name}; `--list comparisons wide` shows them"
+                "no scenario {name}; `--list comparisons wide outbox` shows them"
             );
         }
         for name in &self.peers {
@@ -62,7 +66,7 @@ impl Options {
                 "{name} is in none of these scenarios"
             );
         }
-        for Scenario { entries, .. } in &mut selected {
+        for Scenario { entries, job, .. } in &mut selected {
             entries.retain(|entry| {
                 self.peers.is_empty() || self.peers.iter().any(|name| entry.is_named(name))
             });
@@ -74,7 +78,7 @@ impl Options {
                 let ours = entries.iter().filter(|entry| entry.peer.name == "ours");
                 entries.extend(ours.map(|entry| Entry { peer, ..*entry }).collect::<Vec<_>>());
             }
-            entries.iter_mut().for_each(|entry| entry.scale(self.scale));
+            entries.iter_mut().for_each(|entry| entry.scale(self.scale, job.work));
         }
         Ok(selected)
     }

@@ -18,6 +18,8 @@ pub enum Program {
     Cargo(&'static str),
     /// A Maven project. One process is warmed up, and serves all rounds of a scenario.
     Java { folder: &'static str, options: &'static [&'static str] },
+    /// The folder of a Go module. Each run gets a new process.
+    Go(&'static str),
     /// A program that has been built elsewhere.
     Built(&'static Path),
 }
@@ -47,6 +49,10 @@ impl Program {
             Self::Java { folder, .. } => command
                 .args(["mvn", "--quiet", "--batch-mode", "compile", "dependency:copy-dependencies"])
                 .current_dir(root().join(folder)),
+            Self::Go(folder) => command
+                .args(["go", "build", "-buildvcs=false", "-o"])
+                .arg(target().join(folder))
+                .current_dir(root().join(folder)),
             Self::Built(_) => return Ok(()),
         };
         // The standard output is kept for the tables.
@@ -58,6 +64,7 @@ impl Program {
     pub fn command(self) -> Command {
         match self {
             Self::Cargo(package) => Command::new(target().join("release").join(package)),
+            Self::Go(folder) => Command::new(target().join(folder)),
             Self::Built(path) => Command::new(path),
             Self::Java { folder, options } => {
                 let mut java = Command::new("java");

@@ -1,17 +1,22 @@
 //! A contestant's process: a job goes in, a report comes out.
 
 use std::process::Stdio;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use contest::{Job, Report};
+use anyhow::{Context, Result, ensure};
+use contest::{Job, Report, Step};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use crate::peer::Program;
 
+/// The unit of CPU time in `/proc`.
+const TICK: Duration = Duration::from_millis(10);
+
 /// Killed when dropped.
 #[derive(Debug)]
 pub struct Process {
+    pub program: Program,
     child: Child,
     jobs: ChildStdin,
     reports: Lines<BufReader<ChildStdout>>,
@@ -24,21 +29,43 @@ impl Process {
         let mut child = command.spawn().with_context(|| format!("cannot start {program:?}"))?;
         let jobs = child.stdin.take().expect("stdin is piped");
         let reports = BufReader::new(child.stdout.take().expect("stdout is piped")).lines();
-        Ok(Self { child, jobs, reports })
+        Ok(Self { program, child, jobs, reports })
     }
 
     pub async fn run(&mut self, job: &Job) -> Result<Report> {
-        self.jobs.write_all(format!("{job}\n").as_bytes()).await?;
-        let line = self.reports.next_line().await?.context("it ended without a report")?;
+        let line = self.ask(job).await?;
         serde_json::from_str(&line).with_context(|| format!("not a report: {line}"))
+    }
+
+    pub async fn step(&mut self, job: &Job, step: Step) -> Result<()> {
+        let line = self.ask(&Job { step, ..job.clone() }).await?;
+        ensure!(line == Step::DONE, "not an answer to {step:?}: {line}");
+        Ok(())
+    }
+
+    async fn ask(&mut self, job: &Job) -> Result<String> {
+        self.jobs.write_all(format!("{job}\n").as_bytes()).await?;
+        self.reports.next_line().await?.context("it ended without a report")
+    }
+
+    /// User and system time of all threads so far.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let stat = self.inspect("stat")?;
+        let (_, after_name) = stat.rsplit_once(')').context("it has ended")?;
+        let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u32>);
+        Ok(TICK * ticks.sum::<Result<u32, _>>()?)
     }
 
     /// The largest resident size so far. `getrusage` would not do: its peak survives an `exec`,
     /// and so includes the runner's own.
     pub fn peak_memory_kb(&self) -> Result<u64> {
-        let id = self.child.id().context("it has ended")?;
-        let status = std::fs::read_to_string(format!("/proc/{id}/status"))?;
+        let status = self.inspect("status")?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
         Ok(peak.context("it has ended")?.trim_end_matches("kB").trim().parse()?)
+    }
+
+    fn inspect(&self, file: &str) -> Result<String> {
+        let id = self.child.id().context("it has ended")?;
+        Ok(std::fs::read_to_string(format!("/proc/{id}/{file}"))?)
     }
 }

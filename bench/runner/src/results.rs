@@ -1,5 +1,7 @@
 //! What was measured, and the statistics of it.
 
+use std::time::Duration;
+
 use contest::Report;
 use serde::Serialize;
 
@@ -31,6 +33,8 @@ pub struct Sample {
     p50_us: Option<f64>,
     p99_us: Option<f64>,
     peak_mb: f64,
+    written_per_second: Option<f64>,
+    behind_ms: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +47,8 @@ pub const RATE: Metric = Metric { heading: "messages/s", read: |sample| Some(sam
 const CPU: Metric = Metric { heading: "CPU µs/message", read: |sample| Some(sample.cpu_us) };
 const P50: Metric = Metric { heading: "p50 µs", read: |sample| sample.p50_us };
 const P99: Metric = Metric { heading: "p99 µs", read: |sample| sample.p99_us };
+const WRITTEN: Metric = Metric { heading: "written/s", read: |sample| sample.written_per_second };
+const BEHIND: Metric = Metric { heading: "ms behind at the end", read: |sample| sample.behind_ms };
 const MEMORY: Metric = Metric { heading: "peak MB", read: |sample| Some(sample.peak_mb) };
 
 /// A metric over the rounds.
@@ -65,8 +71,14 @@ impl Outcome {
 
     /// The metrics worth showing, the most telling first.
     pub fn metrics(&self) -> &'static [Metric] {
-        let paced = self.rows.iter().any(|row| row.summary(P50).is_some());
-        if paced { &[P50, P99, CPU, MEMORY] } else { &[RATE, CPU, MEMORY] }
+        let has = |metric| self.rows.iter().any(|row| row.summary(metric).is_some());
+        if has(P50) {
+            &[P50, P99, CPU, MEMORY]
+        } else if has(WRITTEN) {
+            &[RATE, WRITTEN, BEHIND, CPU, MEMORY]
+        } else {
+            &[RATE, CPU, MEMORY]
+        }
     }
 }
 
@@ -89,7 +101,22 @@ impl Row {
 impl Sample {
     pub fn new(report: Report, peak_kb: u64) -> Self {
         // The clocks start at the first message.
-        let timed = (report.handled - 1) as f64;
+        Self::over(report.handled - 1, &report, peak_kb)
+    }
+
+    /// For clocks that started before the first message. `writing` is how much of that time the
+    /// writers took.
+    pub fn of_outbox(report: Report, writing: Option<Duration>, peak_kb: u64) -> Self {
+        let wall = Duration::from_nanos(report.wall_ns);
+        Self {
+            written_per_second: writing.map(|took| report.handled as f64 / took.as_secs_f64()),
+            behind_ms: writing.map(|took| wall.saturating_sub(took).as_secs_f64() * 1e3),
+            ..Self::over(report.handled, &report, peak_kb)
+        }
+    }
+
+    fn over(timed: u64, report: &Report, peak_kb: u64) -> Self {
+        let timed = timed as f64;
         // The first tenth also waited for the contestant to finish starting.
         let steady = &report.latencies_us[report.latencies_us.len() / 10..];
         let latencies = sorted(steady.iter().map(|&latency| latency as f64));
@@ -99,6 +126,8 @@ impl Sample {
             p50_us: quantile(&latencies, 0.5),
             p99_us: quantile(&latencies, 0.99),
             peak_mb: peak_kb as f64 * 1024.0 / 1e6,
+            written_per_second: None,
+            behind_ms: None,
         }
     }
 }

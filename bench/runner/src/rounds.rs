@@ -46,7 +46,8 @@ async fn measure(
         Some(process) => process,
         None => start(scenario, entry, warm_up).await?,
     };
-    let sample = trial::run(&mut process, scenario.server, scenario.job_for(entry)).await?;
+    let job = scenario.job_for(entry);
+    let sample = trial::run(&mut process, scenario.server, job, entry.keeps_key_order()).await?;
     *kept = entry.peer.program.needs_warm_up().then_some(process);
     Ok(sample)
 }
@@ -55,7 +56,7 @@ async fn start(scenario: &Scenario, entry: &Entry, warm_up: bool) -> Result<Proc
     let mut process = Process::start(entry.peer.program)?;
     if warm_up && entry.peer.program.needs_warm_up() {
         for (server, job) in scenario.warm_ups_for(entry) {
-            trial::run(&mut process, server, job).await.context("in the warm-up")?;
+            trial::run(&mut process, server, job, false).await.context("in the warm-up")?;
         }
     }
     Ok(process)

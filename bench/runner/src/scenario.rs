@@ -4,7 +4,7 @@ use contest::{Job, Work};
 
 use crate::peer::Peer;
 
-/// Counts are multiples of this, so that no contestant waits for its last batch to fill.
+/// Counts are multiples of this, so that no listener waits for its last batch to fill.
 const COUNT_STEP: u64 = 250;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,8 +56,14 @@ impl Entry {
         name == self.peer.name || name == self.name()
     }
 
-    pub fn scale(&mut self, factor: f64) {
-        self.count = ((self.count as f64 * factor) as u64).max(1).next_multiple_of(COUNT_STEP);
+    /// The other outboxes have no keys.
+    pub fn keeps_key_order(&self) -> bool {
+        self.peer.name.starts_with("ours")
+    }
+
+    pub fn scale(&mut self, factor: f64, work: Work) {
+        let step = if work.is_outbox() { 1 } else { COUNT_STEP };
+        self.count = ((self.count as f64 * factor) as u64).max(1).next_multiple_of(step);
     }
 }
 
@@ -82,6 +88,7 @@ impl Scenario {
     pub fn warm_ups_for(&self, entry: &Entry) -> [(Server, Job); 3] {
         let (server, count) = match self.job.work {
             Work::Request => (self.server, 30_000),
+            work if work.is_outbox() => (self.server, 8_000),
             Work::Retry | Work::Send => (Server::Scripted, 50_000),
             _ => (Server::Scripted, 150_000),
         };

@@ -10,13 +10,11 @@ use rabbit_listener::{
         Idempotent, Inbox, InboxDatabase, InboxFn, MemoryStore, RedisStore, redis, sqlx,
     },
 };
-use sqlx::{
-    PgConnection, SqliteConnection, SqlitePool,
-    postgres::PgPoolOptions,
-    sqlite::{SqliteConnectOptions, SqliteJournalMode},
-};
+use sqlx::{PgConnection, SqliteConnection};
 
 use ours::consume::{IN_FLIGHT, count, order};
+
+use crate::pools;
 
 pub async fn configure(
     builder: ContainerBuilder,
@@ -30,16 +28,12 @@ pub async fn configure(
             builder.middleware(Idempotent::new("bench", RedisStore::new(connection))).handler(order)
         }
         "postgres" | "postgres-batch" => {
-            let pool = PgPoolOptions::new()
-                .max_connections(IN_FLIGHT as u32)
-                .connect(&job.store_url)
-                .await?;
+            let pool = pools::postgres(job, IN_FLIGHT).await?;
             let listener = async |_: &mut PgConnection, order: Json<Order>| count(order);
             with_inbox(builder, job, pool, listener).await?
         }
         "sqlite" | "sqlite-batch" => {
-            let file = SqliteConnectOptions::new().filename(&job.store_url).create_if_missing(true);
-            let pool = SqlitePool::connect_with(file.journal_mode(SqliteJournalMode::Wal)).await?;
+            let pool = pools::sqlite(job).await?;
             let listener = async |_: &mut SqliteConnection, order: Json<Order>| count(order);
             with_inbox(builder, job, pool, listener).await?
         }
