@@ -39,6 +39,10 @@ pub fn body(job: &Job, stamp: u64) -> Vec<u8> {
     let id = format!("{stamp:0STAMP_DIGITS$}");
     if !job.json {
         let mut body = id.into_bytes();
+        if job.work.is_outbox() {
+            // PostgreSQL would compress a large body of one letter to almost nothing.
+            body.extend((STAMP_DIGITS..job.body_size).map(|place| key_of(place as u64) as u8));
+        }
         body.resize(job.body_size.max(STAMP_DIGITS), b'x');
         return body;
     }

@@ -32,7 +32,7 @@ func tune(j job) tuning {
 	case "1-forwarder":
 		return tuning{forwarders: 1, batch: 1000, poll: time.Millisecond}
 	case "16-forwarders":
-		return tuning{forwarders: 16, batch: 1000, poll: 10 * time.Millisecond}
+		return tuning{forwarders: 16, batch: 1000, poll: 50 * time.Millisecond}
 	}
 	panic("no variant " + j.variant)
 }

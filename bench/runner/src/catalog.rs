@@ -16,9 +16,13 @@ const RUSTSTREAM: Peer = cargo("ruststream", "peer-ruststream");
 const SHOVE: Peer = cargo("shove", "peer-shove");
 const BARE: Peer = cargo("bare", "peer-bare-outbox");
 const WATERMILL: Peer = Peer { name: "watermill", program: Program::Go("peers/watermill") };
+/// On two cores the optimising compiler takes more than it gives in runs this short.
 const MODULITH: Peer = Peer {
     name: "modulith",
-    program: Program::Java { folder: "peers/modulith", options: &["-XX:+UseParallelGC"] },
+    program: Program::Java {
+        folder: "peers/modulith",
+        options: &["-XX:+UseParallelGC", "-XX:TieredStopAtLevel=1"],
+    },
 };
 const SPRING: Peer = spring("spring", &[]);
 /// A JVM sizes its heap by the machine; this shows how much of that Spring needs.

@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use contest::{Job, Report, Step};
+use nix::{time::clock_getcpuclockid, unistd::Pid};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use crate::peer::Program;
-
-/// The unit of CPU time in `/proc`.
-const TICK: Duration = Duration::from_millis(10);
 
 /// Killed when dropped.
 #[derive(Debug)]
@@ -50,22 +48,18 @@ impl Process {
 
     /// User and system time of all threads so far.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let stat = self.inspect("stat")?;
-        let (_, after_name) = stat.rsplit_once(')').context("it has ended")?;
-        let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u32>);
-        Ok(TICK * ticks.sum::<Result<u32, _>>()?)
+        Ok(clock_getcpuclockid(self.id()?)?.now()?.into())
     }
 
     /// The largest resident size so far. `getrusage` would not do: its peak survives an `exec`,
     /// and so includes the runner's own.
     pub fn peak_memory_kb(&self) -> Result<u64> {
-        let status = self.inspect("status")?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()?))?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
         Ok(peak.context("it has ended")?.trim_end_matches("kB").trim().parse()?)
     }
 
-    fn inspect(&self, file: &str) -> Result<String> {
-        let id = self.child.id().context("it has ended")?;
-        Ok(std::fs::read_to_string(format!("/proc/{id}/{file}"))?)
+    fn id(&self) -> Result<Pid> {
+        Ok(Pid::from_raw(self.child.id().context("it has ended")?.try_into()?))
     }
 }

@@ -88,7 +88,7 @@ impl Scenario {
     pub fn warm_ups_for(&self, entry: &Entry) -> [(Server, Job); 3] {
         let (server, count) = match self.job.work {
             Work::Request => (self.server, 30_000),
-            work if work.is_outbox() => (self.server, 8_000),
+            work if work.is_outbox() => (self.server, 3_000),
             Work::Retry | Work::Send => (Server::Scripted, 50_000),
             _ => (Server::Scripted, 150_000),
         };
