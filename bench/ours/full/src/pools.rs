@@ -11,7 +11,8 @@ use rabbit_listener::outbox::sqlx::{
 /// Its connections are opened at once, and so before the clocks start.
 pub async fn postgres(job: &Job, size: usize) -> Result<PgPool> {
     let options = PgPoolOptions::new().min_connections(size as u32).max_connections(size as u32);
-    Ok(options.connect(&job.store_url).await?)
+    // By default sqlx pings a connection before each use, which the pools of Go and Java do not.
+    Ok(options.test_before_acquire(false).connect(&job.store_url).await?)
 }
 
 pub async fn sqlite(job: &Job) -> Result<SqlitePool> {

@@ -24,7 +24,7 @@ fn main() -> Result<()> {
         ensure!(job.variant == "loop" && job.delay_ms == 0, job.unsupported());
         let size = job.concurrency as u32;
         let options = PgPoolOptions::new().min_connections(size).max_connections(size);
-        let pool = options.connect(&job.store_url).await?;
+        let pool = options.test_before_acquire(false).connect(&job.store_url).await?;
         let table = "CREATE TABLE outbox (id BIGSERIAL PRIMARY KEY, body BYTEA NOT NULL)";
         sqlx::raw_sql(table).execute(&pool).await?;
         Ok(Bare { pool, broker: Connection::connect(&job.url, Default::default()).await? })
