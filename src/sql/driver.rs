@@ -69,7 +69,7 @@ macro_rules! query {
 }
 
 macro_rules! driver {
-    ($database:ident, $file:expr) => {
+    ($database:ident, $file:expr, $bytes:expr) => {
         impl Database for sqlx::$database {}
 
         #[async_trait]
@@ -111,7 +111,7 @@ macro_rules! driver {
             }
 
             fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Vec<u8>> {
-                row.try_get_unchecked::<Option<_>, _>(column).map(Option::unwrap_or_default)
+                $bytes(row, column).map(Option::unwrap_or_default)
             }
 
             fn text(row: &Self::Row, column: usize) -> sqlx::Result<Option<String>> {
@@ -121,6 +121,25 @@ macro_rules! driver {
     };
 }
 #[cfg(feature = "postgres")]
-driver!(Postgres, |_| None);
+driver!(Postgres, |_| None, bytea);
 #[cfg(feature = "sqlite")]
-driver!(Sqlite, |pool| Some(pool.connect_options().get_filename().to_owned()));
+driver!(
+    Sqlite,
+    |pool| Some(pool.connect_options().get_filename().to_owned()),
+    Row::try_get_unchecked
+);
+
+/// A script's rows come as text, and sqlx takes 10 ms to decode a megabyte of that.
+#[cfg(feature = "postgres")]
+fn bytea(row: &sqlx::postgres::PgRow, column: usize) -> sqlx::Result<Option<Vec<u8>>> {
+    let value = row.try_get_raw(column)?;
+    let text =
+        value.as_bytes().ok().filter(|_| value.format() == sqlx::postgres::PgValueFormat::Text);
+    let Some(hex) = text.and_then(|text| text.strip_prefix(br"\x")) else {
+        return row.try_get_unchecked(column);
+    };
+    let mut bytes = vec![0; hex.len() / 2];
+    faster_hex::hex_decode(hex, &mut bytes)
+        .map_err(|error| sqlx::Error::Decode(error.to_string().into()))?;
+    Ok(Some(bytes))
+}
