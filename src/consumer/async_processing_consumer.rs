@@ -104,7 +104,7 @@ impl AsyncProcessingConsumer {
                 Some(event) = self.dispositions.next(), if !self.dispositions.is_empty() => Some(event),
                 event = self.channel.answer() => event,
                 event = self.calls.next() => Some(event),
-                () = self.bell.0.notified(), if self.context.queue.group.is_some() => None,
+                () = self.bell.0.notified(), if self.context.container.rules.partitioned => None,
                 () = ring(alarm.as_mut(), wake_at) => None,
                 () = self.retiring.cancelled(), if !self.stopping => None,
             };

@@ -159,7 +159,11 @@ impl QueueContext {
     }
 
     pub(super) fn check_type(&self, facts: QueueFacts) -> Result<(), Error> {
-        if self.queue.group.is_some() { facts.check_partition(self.queue.name()) } else { Ok(()) }
+        if self.container.rules.partitioned {
+            facts.check_partition(self.queue.name())
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn remember(&self, facts: QueueFacts) {

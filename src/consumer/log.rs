@@ -96,8 +96,8 @@ impl QueueLog {
         self.record(&format!("{what} for {wait:?}: {error}"), false);
     }
 
-    /// Calls fail in a row, which is logged if it lasts.
-    pub(super) fn failing(&self, cause: &str, lasting: bool) {
+    /// Something keeps failing, which is logged if it lasts.
+    pub(crate) fn failing(&self, cause: &str, lasting: bool) {
         if lasting {
             self.stalled(cause, true);
         } else {

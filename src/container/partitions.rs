@@ -36,10 +36,12 @@ impl ContainerSettings {
         if rules.key.is_none() && partitions.source.is_some() && !batched {
             rules.key = Some(Box::new(|delivery| delivery.key_bytes().map(Key::of)));
         }
-        // It does not follow `in_flight`, since a deploy that narrowed it could break the order.
-        let usual =
-            (GROUP_PREFETCH / partitions.queues.len()).clamp(32, 250).max(rules.call_size());
-        let prefetch = self.prefetch.unwrap_or(usual.try_into().unwrap_or(u16::MAX));
+        // It follows no other setting, since a deploy that narrowed it could break the order.
+        let usual = (GROUP_PREFETCH / partitions.queues.len()).clamp(32, 250);
+        if self.prefetch.is_none() {
+            rules.batch = rules.batch.map(|(size, wait)| (size.min(usual), wait));
+        }
+        let prefetch = self.prefetch.unwrap_or(usual as u16);
         let at_once = if rules.key.is_some() { usize::from(prefetch).max(1) } else { 1 };
         let in_flight = self.in_flight.min(at_once);
         Ok(Rules { in_flight, prefetch: Some(prefetch), partitioned: true, ..rules })

@@ -13,11 +13,21 @@ pub(super) const SCHEDULED: &str = "rabbit_listener_outbox_scheduled";
 pub(super) const HELD: &str = "rabbit_listener_outbox_held";
 pub(super) const RELAYS: &str = "rabbit_listener_outbox_relays";
 
-pub(super) const PROBE: &str =
-    "SELECT 1 FROM rabbit_listener_outbox, rabbit_listener_outbox_scheduled,
-    rabbit_listener_outbox_held, rabbit_listener_outbox_relays LIMIT 0";
 pub(super) const CANCEL: &str =
     "DELETE FROM rabbit_listener_outbox_scheduled WHERE message_id = $1";
+
+/// Fails unless the outbox has been set up.
+pub(super) fn probe(kind: Kind) -> String {
+    let trigger = "DO $$ BEGIN
+        PERFORM FROM pg_trigger WHERE tgrelid = 'rabbit_listener_outbox'::regclass
+            AND tgname = 'rabbit_listener_outbox_order' AND tgenabled <> 'D';
+        IF NOT FOUND THEN
+            RAISE 'the trigger rabbit_listener_outbox_order, which keeps order, is missing or disabled';
+        END IF;
+    END $$";
+    let trigger = kind.pick(trigger, "");
+    format!("SELECT 1 FROM {READY}, {SCHEDULED}, {HELD}, {RELAYS} LIMIT 0; {trigger}")
+}
 
 /// Takes the record and the key, and gives the id.
 pub(super) fn insert(kind: Kind, keyed: bool) -> &'static str {
@@ -25,6 +35,7 @@ pub(super) fn insert(kind: Kind, keyed: bool) -> &'static str {
     // only a few thousand locks, so past about 200 keys the trigger locks all at once.
     const NOTING: &str = "INSERT INTO rabbit_listener_outbox (message, key) SELECT $1, $2 FROM (
         SELECT set_config('rabbit_listener.keys', CASE
+            WHEN $2::text = ANY (string_to_array(noted, ',')) THEN noted
             WHEN noted = 'all' OR length(noted) > 4000 THEN 'all'
             ELSE concat_ws(',', nullif(noted, ''), $2) END, true)
         FROM current_setting('rabbit_listener.keys', true) AS noted

@@ -35,7 +35,6 @@ impl Entry {
         })?;
         message.priority.get_or_insert_default();
         message.stamp();
-        let destination = destination.for_message(&message);
         telemetry::inject(&telemetry::send_span(&destination, &message), &mut message.headers);
 
         let size = message.body().len();

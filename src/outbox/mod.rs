@@ -73,7 +73,8 @@ impl<DB: OutboxDatabase> Outbox<DB> {
     /// # Errors
     /// If the database refuses, or does not answer within 5 s.
     pub async fn set_up(&self) -> Result<(), Error> {
-        let set_up = self.sessions.set_up(dialect::READY, dialect::PROBE, Self::SCHEMA, TIMEOUT);
+        let probe = dialect::probe(DB::KIND);
+        let set_up = self.sessions.set_up(dialect::READY, &probe, Self::SCHEMA, TIMEOUT);
         set_up.await.map_err(failed("the outbox cannot be set up"))
     }
 

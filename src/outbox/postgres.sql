@@ -8,9 +8,9 @@ CREATE TABLE IF NOT EXISTS rabbit_listener_outbox (
 CREATE INDEX IF NOT EXISTS rabbit_listener_outbox_xid ON rabbit_listener_outbox (xid);
 
 -- A transaction that has sent with keys locks them at its commit, all at once and in order, so that
--- it cannot deadlock. Its rows then draw new ids, which puts each key's ids in commit order.
+-- senders cannot deadlock each other. Its rows then draw new ids, which puts each key's ids in commit order.
 CREATE OR REPLACE FUNCTION rabbit_listener_outbox_order() RETURNS trigger
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET search_path = pg_catalog AS $$
 DECLARE
     keys TEXT := current_setting('rabbit_listener.keys');
 BEGIN
@@ -21,6 +21,7 @@ BEGIN
         FROM unnest(string_to_array(keys, ',')::BIGINT[]) AS key ORDER BY key;
     END IF;
     keys := set_config('rabbit_listener.keys', '', true);
+    keys := set_config('search_path', quote_ident(TG_TABLE_SCHEMA), true);
     -- Through an index, serializable transactions would fail each other.
     UPDATE rabbit_listener_outbox SET id = DEFAULT WHERE ctid = NEW.ctid AND id = NEW.id;
     RETURN NULL;

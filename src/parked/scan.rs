@@ -102,6 +102,7 @@ impl Scan {
 
     /// Counts the messages, and finds out before any is read whether the scan could not finish.
     async fn prepare(&mut self) -> Result<u32, Error> {
+        self.look_in_group().await;
         let Parked { broker, queue, parking_queue, .. } = &self.parked;
         ensure!(
             *queue != self.parking_queue,
@@ -128,6 +129,22 @@ impl Scan {
                 Err(error.context("reading is safe only while copies can be published"))
             }
             _ => Ok(total),
+        }
+    }
+
+    /// A partition has no parking queue of its own. A wrong guess at its group does no harm, since
+    /// only the messages that name the queue are then selected.
+    async fn look_in_group(&mut self) {
+        let Parked { broker, queue, parking_queue, .. } = &mut self.parked;
+        let Some((group, number)) = queue.rsplit_once(['.', '-']) else { return };
+        let (own, shared) = (&self.parking_queue, parking_queue_name(group));
+        if parking_queue.is_none()
+            && number.parse::<u16>().is_ok()
+            && broker.queue_info(own).await.is_err_and(|it| it.kind() == ErrorKind::NotFound)
+            && broker.queue_info(&shared).await.is_ok()
+        {
+            self.parking_queue.clone_from(parking_queue.insert(shared));
+            self.parked.unmarked = false;
         }
     }
 

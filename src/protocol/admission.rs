@@ -41,8 +41,10 @@ pub(crate) struct Admission {
     pace: Option<Duration>,
     /// The container's.
     budget: Budget,
-    /// The part of it that this queue has read back from disk or decompressed.
+    /// The part of it that this queue, or its group, has read back from disk or decompressed.
     unpacked: Budget,
+    /// This worker's part of that.
+    own: Budget,
     isolation: Arc<Isolation>,
     pub(super) share: Option<Share>,
     calling: bool,
@@ -65,6 +67,7 @@ impl Admission {
             pace,
             budget,
             unpacked,
+            own: Budget::new(usize::MAX),
             isolation,
             share: None,
             calling: false,
@@ -83,16 +86,19 @@ impl Admission {
     }
 
     /// Whether `bytes` more may be brought into memory. A queue may always have one message, so
-    /// that neither a large one nor another queue can stop it.
+    /// that neither a large one nor another queue can stop it. Partitions are too many for that, so
+    /// a quarter of the budget is kept for those that have none.
     pub(super) fn has_room(&self, bytes: usize) -> bool {
-        let unpacked = self.unpacked.used();
+        let (unpacked, used, limit) =
+            (self.unpacked.used(), self.budget.used(), self.budget.limit());
+        let kept = if self.share.is_some() { limit / 4 } else { 0 };
         unpacked == 0
-            || (unpacked <= self.unpacked.limit()
-                && self.budget.used() + bytes <= self.budget.limit())
+            || (kept > 0 && self.own.used() == 0 && used < limit)
+            || (unpacked <= self.unpacked.limit() && used + bytes <= limit - kept)
     }
 
-    pub(super) fn charge(&self, bytes: usize) -> [Charge; 2] {
-        [self.budget.charge(bytes), self.unpacked.charge(bytes)]
+    pub(super) fn charge(&self, bytes: usize) -> [Charge; 3] {
+        [&self.budget, &self.unpacked, &self.own].map(|budget| budget.charge(bytes))
     }
 
     /// Lets a call start, past the breaker, a throttle and the rate, or gives when to ask again.

@@ -56,6 +56,11 @@ impl Partition {
         (self.worked, self.waiting_since) = (Some(now), None);
     }
 
+    /// It has no consumer here, so no delivery is owed.
+    pub(crate) fn note_absence(&mut self) {
+        self.waiting_since = None;
+    }
+
     /// Whether to ask the broker for its backlog now.
     pub(crate) fn asks(&mut self, holding: Holding, now: Instant) -> bool {
         let urgent = holding.oldest >= Some(HELD_LONG) || self.waiting_since.is_some();

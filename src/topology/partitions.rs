@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Exchange, Queue, check_name};
 use crate::{
     Error,
+    error::ensure,
     message::{Destination, Partitioning, Scheme},
 };
 
@@ -133,6 +134,12 @@ impl Partitions {
         Partitioning::check_count(self.queues.len())?;
         self.source.iter().try_for_each(|source| check_name("exchange name", &source.name))?;
         check_name("group name", &self.name)?;
+        ensure!(
+            !self.name.ends_with('.'),
+            InvalidInput,
+            "the group name in {:?} is empty",
+            self.name
+        );
         check_name("queue name", &self.seat_name(9999))
     }
 }

@@ -68,9 +68,15 @@ impl Supervisor {
             };
             let (since, backoff) = failing.get_or_insert((Instant::now(), Backoff::default()));
             pause = backoff.next_pause();
-            let (group, error) = (seat.partitions.name(), error.to_string());
-            if since.elapsed() > PASSING && lines.admit_unless_repeated(&error) {
-                tracing::warn!(group, error, "the partitions are not being balanced; still trying");
+            if since.elapsed() > PASSING {
+                let cause = format!("the partitions are not being balanced; still trying: {error}");
+                if lines.admit_unless_repeated(&cause) {
+                    tracing::warn!(group = seat.partitions.name(), "{cause}");
+                }
+                // A worker's own trouble says more.
+                let mut plan = lock(&self.plan);
+                let working = pools(&mut plan).filter(|pool| pool.is_working());
+                working.for_each(|pool| pool.context.log.failing(&cause, false));
             }
         }
     }

@@ -98,18 +98,20 @@ impl Seat {
         let properties =
             Properties { durable: false, exclusive: true, auto_delete: true, arguments };
         let (channel, inbox) = self.link.channel(Semaphore::MAX_PERMITS).await?;
-        let taken = async {
-            channel.declare_queue(queue, &properties).await?;
-            channel.consume(ConsumeOptions { queue, tag: &self.tag, ..Default::default() }).await
-        };
-        match taken.await {
-            Ok(()) => {}
+        let failed = |error: Error| error.context(format_args!("cannot take seat {queue:?}"));
+        match channel.declare_queue(queue, &properties).await {
             // The second is for a queue whose node is down.
             Err(error) if matches!(error.kind(), ErrorKind::InUse | ErrorKind::NotFound) => {
                 self.seating.taken.insert(seat);
                 return Ok(false);
             }
-            Err(error) => return Err(error.context(format_args!("cannot take seat {queue:?}"))),
+            declared => declared.map_err(failed)?,
+        }
+        let options = ConsumeOptions { queue, tag: &self.tag, ..Default::default() };
+        if let Err(error) = channel.consume(options).await {
+            // With no consumer it would last as long as the connection.
+            let _ = self.link.with_channel(async |other| other.delete_queue(queue).await).await;
+            return Err(failed(error));
         }
         self.held = Some((channel, inbox));
         self.seating.sit(seat);
@@ -120,7 +122,7 @@ impl Seat {
     /// would put an error in the broker's log for each, taken or not.
     async fn call_roll(&mut self) -> Result<(), Error> {
         let mut asked = 0;
-        while asked < self.seating.roll() {
+        while asked < self.seating.roll().min(MOST_SEATS) {
             ensure!(!self.probes.is_blocked(), Timeout, "the broker blocks publishing");
             let seats = asked..self.seating.roll();
             asked = seats.end;
@@ -143,8 +145,10 @@ impl Seat {
             Ok(Err(error)) if error.to_string().contains("ACCESS_REFUSED") => Err(error
                 .context("replicas find each other only if the user may write to \"amq.default\"")
                 .with_kind(ErrorKind::AccessRefused)),
+            Ok(Err(error)) if error.kind() == ErrorKind::Unroutable => Ok(false),
             // A queue that refuses the message is there too.
-            Ok(sent) => Ok(!sent.is_err_and(|error| error.kind() == ErrorKind::Unroutable)),
+            Ok(Err(error)) if error.kind() != ErrorKind::Refused => Err(error),
+            Ok(_) => Ok(true),
         }
     }
 }

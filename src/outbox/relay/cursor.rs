@@ -32,10 +32,12 @@ impl Cursor {
         let (mine, Self { after, seen }) = (shards.condition(), self);
         let Some((started, snapshot)) = seen else { return format!("(SELECT {after})") };
         let first = format!("SELECT min({place} - 1) FROM {table} WHERE {mine}");
-        // After a failover, transaction ids can be used a second time.
+        // After a failover, transaction ids can be used a second time. After a restore, rows can
+        // have any.
         format!(
             "(SELECT CASE WHEN {STARTED} <> {started} THEN 0 ELSE least({after},
-                ({first} AND xid >= pg_snapshot_xmax('{snapshot}')),
+                ({first} AND xid >= pg_snapshot_xmax('{snapshot}')
+                    AND xid < pg_snapshot_xmax(pg_current_snapshot())),
                 ({first} AND xid = ANY (ARRAY(
                     SELECT running FROM pg_snapshot_xip('{snapshot}') AS running
                     WHERE pg_visible_in_snapshot(running, pg_current_snapshot()))))) END)"

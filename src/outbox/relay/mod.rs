@@ -27,7 +27,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 pub(super) use self::expected::Expected;
 pub use self::status::{RelayHealth, RelayState};
 use self::{lease::Lease, pump::Pump, sends::Sends, status::Status, store::Store};
-use super::{Outbox, TIMEOUT, dialect::PROBE, failed};
+use super::{Outbox, TIMEOUT, dialect::probe, failed};
 use crate::{
     Broker, ContainerGroup, Error, ErrorKind,
     container::Companion,
@@ -66,8 +66,9 @@ impl<DB: Database> RelayBuilder<DB> {
     pub async fn start(self) -> Result<Relay, Error> {
         let Self { outbox, broker } = self;
         ensure!(!broker.0.closing.is_cancelled(), Closed, "the broker handle is closed");
+        let probe = probe(DB::KIND);
         let found =
-            persist(broker.settings().startup_wait, || outbox.sessions.query(PROBE, TIMEOUT));
+            persist(broker.settings().startup_wait, || outbox.sessions.query(&probe, TIMEOUT));
         found
             .await
             .map_err(failed("the relay cannot read the outbox; has `set_up` been called?"))?;

@@ -160,7 +160,14 @@ async fn writers_that_cross_their_keys_never_fail_each_other_at_any_isolation() 
             let level = ["BEGIN", "BEGIN ISOLATION LEVEL SERIALIZABLE"][round / 20];
             let mut tx = rig.pool.begin_with(level).await.unwrap();
             for _ in 0..if round % 10 == 0 { 250 } else { 4 } {
-                rig.outbox.send(&mut tx, q(), keyed(random.u8(..6), 0)).await.unwrap();
+                rig.outbox
+                    .send(
+                        &mut tx,
+                        q(),
+                        keyed(random.u16(..if round % 10 == 0 { 2000 } else { 6 }), 0),
+                    )
+                    .await
+                    .unwrap();
             }
             tx.commit().await.unwrap();
         }
@@ -185,6 +192,43 @@ async fn order_holds_through_savepoints_and_immediate_constraints() {
 
     let _relay = rig.relay().await;
     assert_eq!(rig.assert_in_order(4).await, 0);
+}
+
+#[tokio::test]
+async fn order_holds_when_a_transaction_changes_its_search_path() {
+    let rig = Rig::<Pg>::new().await;
+    let mut tx = rig.pool.begin().await.unwrap();
+    rig.outbox.send(&mut tx, q(), keyed("k", 1)).await.unwrap();
+    rig.commit(q(), [keyed("k", 0)]).await;
+    sqlx::query("SET LOCAL search_path = elsewhere").execute(&mut *tx).await.unwrap();
+    tx.commit().await.unwrap();
+
+    let _relay = rig.relay().await;
+    assert_eq!(rig.assert_in_order(2).await, 0);
+}
+
+#[tokio::test]
+async fn a_relay_refuses_an_outbox_without_its_trigger_and_set_up_adds_that() {
+    let rig = Rig::<Pg>::new().await;
+    Pg::run(&rig.pool, "DROP TRIGGER rabbit_listener_outbox_order ON rabbit_listener_outbox").await;
+
+    let error = rig.outbox.relay(&rig.broker).start().await.unwrap_err();
+
+    assert!(error.to_string().contains("rabbit_listener_outbox_order"), "{error}");
+    rig.outbox.set_up().await.unwrap();
+    assert!(rig.relay().await.health().is_ready());
+}
+
+#[tokio::test]
+async fn many_sends_with_one_key_lock_no_other() {
+    let rig = Rig::<Pg>::new().await;
+    let mut tx = rig.pool.begin().await.unwrap();
+    for number in 0..300 {
+        rig.outbox.send(&mut tx, q(), keyed("k", number)).await.unwrap();
+    }
+    sqlx::query("SET CONSTRAINTS ALL IMMEDIATE").execute(&mut *tx).await.unwrap();
+
+    within(PATIENCE, rig.commit(q(), [keyed("other", 0)])).await;
 }
 
 #[tokio::test]

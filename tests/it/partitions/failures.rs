@@ -22,7 +22,8 @@ async fn one_queue_parks_for_the_group_and_a_replay_returns_each_to_its_partitio
 
     let parked = rig.broker.parked(rig.group().name());
     let listed: Vec<_> = parked.list().try_collect().await.unwrap();
-    assert_eq!(parked.replay().await.unwrap().matched, 40);
+    let first = rig.broker.parked("accounts.billing.0").replay().await.unwrap().matched;
+    assert!(first > 0 && first + parked.replay().await.unwrap().matched == 40);
 
     for (number, queue) in rig.group().queues().iter().enumerate() {
         let own = listed.iter().filter(|one| one.queue() == queue.name());
@@ -85,4 +86,58 @@ async fn a_key_that_waits_for_its_retry_holds_up_no_other() {
 
     eventually("it goes on", || async { seen.all().contains(&"free".into()) }).await;
     assert!(!seen.all().contains(&"behind".into()));
+}
+
+#[tokio::test]
+async fn a_key_that_is_stuck_with_large_bodies_leaves_the_other_partitions_some_budget() {
+    let (rig, seen) = (Rig::new(4).await, Seen::new());
+    let noting = seen.clone();
+    let listener = move |delivery: rabbit_listener::Delivery| {
+        let stuck = delivery.queue() == "accounts.billing.0";
+        noting.push(stuck);
+        async move { if stuck { Err(Failure::unavailable("later")) } else { Ok(()) } }
+    };
+    let replica = rig.start(|it| it.in_flight(4).byte_budget(1 << 20).handler(listener)).await;
+    let send = async |partition: usize, count| {
+        let large = Message::bytes(vec![0; 100_000]).with_key("key");
+        let queue = rabbit_listener::Destination::queue(format!("accounts.billing.{partition}"));
+        let sent = rig.broker.publisher().send_all(queue, vec![large; count]).await;
+        assert!(sent.iter().all(Result::is_ok));
+    };
+    send(0, 30).await;
+    eventually("it is stuck", || async { replica.partitions(QueueState::Stalled) == [0].into() })
+        .await;
+
+    for partition in 1..4 {
+        send(partition, 5).await;
+    }
+
+    eventually("they go on", || async { seen.all().iter().filter(|it| !**it).count() == 15 }).await;
+}
+
+#[tokio::test]
+async fn a_deploy_that_shrinks_the_batches_keeps_the_order() {
+    let rig = Rig::new(1).await;
+    rig.broker.declare(rig.group()).await.unwrap();
+    rig.send(1, 800).await;
+    let start = async |size, call| {
+        let journal = rig.journal.clone();
+        let batches = move |batch: Vec<rabbit_listener::Delivery>| {
+            let journal = journal.clone();
+            async move {
+                for delivery in batch {
+                    journal.clone().call(size, delivery, call).await;
+                }
+            }
+        };
+        let replica = rig.start(|it| it.batch(size, ms(10)).batch_handler(batches)).await;
+        eventually("it calls", || async { !rig.journal.served(size).is_empty() }).await;
+        replica
+    };
+    start(500, ms(1)).await.container.stop().await;
+    start(10, ms(20)).await.container.stop().await;
+
+    let _last = rig.replica(0, ms(0)).await;
+
+    assert_eq!(rig.until_handled().await, 0);
 }

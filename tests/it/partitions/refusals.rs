@@ -1,6 +1,6 @@
 //! What cannot keep order is refused, with the reason.
 
-use harness::{Permissions, json};
+use harness::{Permissions, eventually, json};
 use rabbit_listener::{
     AckMode, ContainerBuilder, Error, ErrorKind, Message, Partitioned, Partitions, RetryPolicy,
 };
@@ -85,6 +85,7 @@ async fn settings_that_would_break_the_order_are_refused() {
         (with().prefetch(0), "`prefetch`"),
         (with().queue("q"), "nothing else"),
         (with().partitions(rig.group()), "nothing else"),
+        (builder(&rig.broker).partitions(rig.accounts.group("")), "is empty"),
         (counting(0), "1 to 512 partitions"),
         (counting(513), "1 to 512 partitions"),
     ] {
@@ -109,4 +110,32 @@ async fn a_user_who_cannot_find_the_other_replicas_is_told_what_to_allow() {
     let error = refusal(builder(&broker).partitions(rig.group()).retry(rejecting)).await;
 
     assert_says(error, "amq.default");
+}
+
+#[tokio::test]
+async fn a_start_that_waits_for_a_permission_leaves_no_seat_behind_and_a_lost_one_shows() {
+    let rig = Rig::new(2).await;
+    let no_seats = Permissions { read: r"^accounts(\.billing\.\d+)?$", ..Permissions::ALL };
+    let (user, proxy) = (rig.rabbit.add_user("own", "secret", no_seats).await, rig.rabbit.proxy());
+    let mut settings = rabbit_listener::BrokerSettings::from(proxy.reroute(&user.url));
+    settings.startup_wait = harness::PATIENCE;
+    let starting = builder(&connect(settings).await).partitions(rig.group()).handler(async || {});
+    let allow = async {
+        eventually("it has tried", || async { proxy.sent("queue.delete").len() > 1 }).await;
+        rig.rabbit.set_permissions("own", Permissions::ALL).await;
+    };
+    let container = tokio::join!(starting.start(), allow).0.unwrap();
+    let queues = rig.rabbit.list_queues().await;
+    assert_eq!(queues.iter().filter(|queue| queue.exclusive).count(), 1);
+
+    rig.rabbit.set_permissions("own", Permissions { write: "^accounts", ..Permissions::ALL }).await;
+    proxy.cut();
+
+    eventually("health has the cause", || async {
+        let trouble = container.health().queues.remove(0).last_error;
+        trouble.is_some_and(|it| {
+            it.error.contains("not being balanced") && it.error.contains("amq.default")
+        })
+    })
+    .await;
 }

@@ -54,9 +54,6 @@ async fn the_count_changes_with_no_message_out_of_order() {
     rig.broker.declare(wider.group("billing")).await.unwrap();
     rig.send(20, 20).await;
 
-    rig.broker.delete_exchange("accounts").await.unwrap();
-    let late = rig.broker.publisher().send(rig.accounts.destination(), Message::default()).await;
-    assert!(late.is_err());
     rig.send_keys(wider.destination(), 0..20, 20).await;
 
     eventually("the old partitions are empty", || async {

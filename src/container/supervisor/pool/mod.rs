@@ -54,7 +54,7 @@ impl Pool {
             next_idle_event: after(now, settings.idle_time),
             finished: 0,
             stalled: false,
-            partition: context.queue.group.as_ref().map(|_| PartitionState::new(&context)),
+            partition: context.container.rules.partitioned.then(|| PartitionState::new(&context)),
             settings: Arc::clone(settings),
             shown: [0.0; 2],
             stop_by: None,

@@ -59,6 +59,10 @@ impl Pool {
         self.partition.as_ref().is_some_and(|state| state.moving)
     }
 
+    pub(in crate::container) fn is_working(&self) -> bool {
+        self.subscribed() > 0 && !self.stalled
+    }
+
     /// Returns whether that is news.
     pub(in crate::container) fn assign(&mut self, role: Role) -> bool {
         let Some(state) = &mut self.partition else { return false };
@@ -111,6 +115,8 @@ impl Pool {
         state.moving &= !arrived;
         if active {
             state.partition.note_work(now);
+        } else if !subscribed {
+            state.partition.note_absence();
         }
         state.meters.serving.set(u8::from(subscribed && state.partition.is_serving(now)));
         let starved = subscribed && state.partition.is_starved(now);
