@@ -16,6 +16,9 @@ enum Status {
     /// Behind a single active consumer, and not counted.
     Waiting,
     Active,
+    /// A single active consumer that has been outranked. It gets nothing more, even if its rival
+    /// leaves, and waits again once it holds nothing.
+    Quiescing,
     /// Kept, and counted, until it holds nothing.
     Cancelled,
 }
@@ -25,6 +28,7 @@ struct Consumer {
     id: ConsumerId,
     status: Status,
     prefetch: u32,
+    priority: i32,
     held: u32,
 }
 
@@ -71,8 +75,16 @@ impl Quorum {
     }
 
     pub(crate) fn active(&self) -> Option<ConsumerId> {
-        let active = self.consumers.iter().find(|consumer| consumer.status == Status::Active);
-        active.filter(|_| self.rules.single_active).map(|consumer| consumer.id)
+        self.single_active().map(|index| self.consumers[index].id)
+    }
+
+    pub(crate) fn is_quiescing(&self) -> bool {
+        self.consumers.iter().any(|consumer| consumer.status == Status::Quiescing)
+    }
+
+    fn single_active(&self) -> Option<usize> {
+        let is_active = |it: &Consumer| matches!(it.status, Status::Active | Status::Quiescing);
+        self.consumers.iter().position(is_active).filter(|_| self.rules.single_active)
     }
 
     pub(crate) fn publish(&mut self, message: Message, channels: &mut Channels) {
@@ -80,9 +92,15 @@ impl Quorum {
         self.check_out(channels);
     }
 
-    pub(crate) fn consume(&mut self, id: ConsumerId, prefetch: u16, channels: &mut Channels) {
+    pub(crate) fn consume(
+        &mut self,
+        id: ConsumerId,
+        prefetch: u16,
+        priority: i32,
+        channels: &mut Channels,
+    ) {
         let prefetch = if prefetch == 0 { UNLIMITED_PREFETCH } else { prefetch.into() };
-        self.consumers.push(Consumer { id, status: Status::Waiting, prefetch, held: 0 });
+        self.consumers.push(Consumer { id, status: Status::Waiting, prefetch, priority, held: 0 });
         self.activate();
         self.check_out(channels);
     }
@@ -158,24 +176,44 @@ impl Quorum {
         match consumer.status {
             Status::Active if was_full => self.rotation.push_back(id),
             Status::Cancelled if consumer.held == 0 => drop(self.consumers.remove(index)),
+            Status::Quiescing if consumer.held == 0 => {
+                consumer.status = Status::Waiting;
+                self.activate();
+            }
             _ => {}
         }
     }
 
     /// Lets the next waiting consumer start, if it may. What a cancelled one holds is no obstacle.
     fn activate(&mut self) {
-        if self.active().is_some() {
-            return;
+        let Some(next) = self.best_waiting() else { return };
+        if let Some(index) = self.single_active() {
+            let rival = self.consumers[next].priority;
+            let active = &mut self.consumers[index];
+            if self.rules.version == Version::V3_13 || rival <= active.priority {
+                return;
+            }
+            self.rotation.clear();
+            if active.held > 0 {
+                active.status = Status::Quiescing;
+                return;
+            }
+            active.status = Status::Waiting;
         }
-        let mut waiting = self.consumers.iter_mut().filter(|next| next.status == Status::Waiting);
-        let next = match self.rules.version {
+        self.consumers[next].status = Status::Active;
+        self.rotation.push_back(self.consumers[next].id);
+    }
+
+    fn best_waiting(&self) -> Option<usize> {
+        let mut waiting =
+            self.consumers.iter().enumerate().filter(|(_, it)| it.status == Status::Waiting);
+        let best = match self.rules.version {
             Version::V3_13 => waiting.next(),
-            Version::V4_2 | Version::V4_3 => waiting.min_by_key(|next| Reverse(next.prefetch)),
+            Version::V4_2 | Version::V4_3 => {
+                waiting.min_by_key(|(_, it)| Reverse((it.priority, it.prefetch)))
+            }
         };
-        if let Some(next) = next {
-            next.status = Status::Active;
-            self.rotation.push_back(next.id);
-        }
+        best.map(|(index, _)| index)
     }
 
     fn check_out(&mut self, channels: &mut Channels) {
