@@ -1,14 +1,18 @@
 //! The invariants. The audit sees what the listener and the broker see, and of a machine only the
 //! workload that health shows.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use model::ChannelId;
 
 use super::{
     Time,
+    broker::Channel,
     dependency::Firsts,
-    replica::WorkerId,
+    driver::WorkerId,
     scenario::{BYTE_BUDGET, Behaviour, Fault, LARGE, Listener, Message, Scenario, number},
     world::{Verdict, World},
 };
@@ -41,6 +45,14 @@ struct Record {
     /// Its call has failed when it had used half of the usual delivery limit.
     failed_near_limit: bool,
     raced_cancel: bool,
+    /// It was unacked on a channel whose connection died.
+    interrupted: bool,
+}
+
+impl Record {
+    fn has_left_its_place(&self) -> bool {
+        self.handled || self.set_aside || self.deleted
+    }
 }
 
 struct Running {
@@ -52,11 +64,18 @@ struct Running {
 
 pub(super) struct Audit {
     records: Vec<Record>,
+    /// The messages of each key, from the first that may still have its place.
+    lines: BTreeMap<usize, VecDeque<usize>>,
     running: Vec<Running>,
     /// How often a process was killed or cut off while it held a mark, and ran no other call. The
     /// broker cannot tell the two apart.
     killed_alone: BTreeMap<Subject, u32>,
-    deletions: usize,
+    /// How many of each queue's have been seen.
+    deletions: Vec<usize>,
+    /// A message has killed a process.
+    crashed: bool,
+    /// The calls of messages that had been handled or parked.
+    pub(super) repeats: usize,
     /// Messages have used half of a limit that can be reached, and a channel has been lost since.
     /// From there on, keeping them from deletion comes before their order.
     near_limit: bool,
@@ -70,11 +89,18 @@ pub(super) struct Audit {
 
 impl Audit {
     pub(super) fn new(scenario: &Scenario) -> Self {
+        let mut lines = BTreeMap::<_, VecDeque<_>>::new();
+        for message in 0..scenario.messages.len() {
+            scenario.key(message).inspect(|&key| lines.entry(key).or_default().push_back(message));
+        }
         Self {
             records: vec![Record::default(); scenario.messages.len()],
+            lines,
             running: Vec::new(),
             killed_alone: BTreeMap::new(),
-            deletions: 0,
+            deletions: vec![0; scenario.queues()],
+            crashed: false,
+            repeats: 0,
             near_limit: false,
             renewing: false,
             activated: Time::ZERO,
@@ -84,15 +110,14 @@ impl Audit {
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.records.iter().all(|record| record.handled || record.parked || record.deleted)
+        self.records.iter().rev().all(|record| record.handled || record.parked || record.deleted)
     }
 
     fn note_count(&mut self, scenario: &Scenario, count: u32) {
         self.near_limit |= !scenario.unlimited
             && !scenario.queue.single_active
             && count >= 10
-            && (scenario.has_fault(Fault::is_abrupt)
-                || self.records.iter().any(|it| it.crashes > 0));
+            && (scenario.has_fault(Fault::is_abrupt) || self.crashed);
     }
 
     pub(super) fn called(
@@ -106,6 +131,14 @@ impl Audit {
         for delivery in call.batch.iter().map(|one| &one.delivery) {
             let message = number(delivery);
             self.note_count(scenario, delivery.delivery_count());
+            let Record { handled, parked, interrupted, .. } = self.records[message];
+            if (handled || parked) && scenario.group.is_some() {
+                check!(
+                    interrupted,
+                    "{message} was called again, though no connection died with it"
+                );
+                self.repeats += 1;
+            }
             if let Some(key) = scenario.key(message).filter(|_| connected) {
                 let same_key = |other: usize| scenario.key(other) == Some(key);
                 let mut others = self.running[..before].iter();
@@ -116,10 +149,13 @@ impl Audit {
                 }
                 let in_this_call =
                     |other| self.running[before..].iter().any(|it| it.message == other);
-                let overtaken = (0..message).find(|&earlier| {
-                    let Record { handled, set_aside, deleted, .. } = self.records[earlier];
-                    same_key(earlier) && !(handled || set_aside || deleted || in_this_call(earlier))
-                });
+                let gone = |other: usize| self.records[other].has_left_its_place();
+                let line = self.lines.get_mut(&key).expect("each key has a line");
+                while line.front().is_some_and(|&first| gone(first)) {
+                    line.pop_front();
+                }
+                let mut ahead = line.iter().copied().take_while(|&earlier| earlier < message);
+                let overtaken = ahead.find(|&earlier| !(gone(earlier) || in_this_call(earlier)));
                 // An inherited count cannot be told from one that was earned here, so no sort can
                 // undo what a lost channel does to such messages. A renewed one has lost its place.
                 let unsortable = !scenario.queue.single_active
@@ -182,13 +218,12 @@ impl Audit {
         self.note_count(scenario, count);
         let alone =
             self.killed_alone.get(&Subject::Alone(unsettled.fingerprint())).copied().unwrap_or(0);
-        let crashed = self.records.iter().any(|it| it.crashes > 0);
         let record = &mut self.records[message];
         (record.parked, self.progressed) = (true, now);
         let guilty = matches!(scenario.messages[message].behaviour, Behaviour::Hopeless)
             || record.crashes > 0 && record.crashes + alone >= 3
             // A worker that comes back erases its marks, so lost connections alone convict nobody.
-            || alone >= 3 && (scenario.has_fault(|it| matches!(it, Fault::Kill(_))) || crashed);
+            || alone >= 3 && (scenario.has_fault(|it| matches!(it, Fault::Kill(_))) || self.crashed);
         // Deploys alone use up a limit only where one consumer must take a whole buffer each time,
         // or where they go on to interrupt a message near it that waits for a retry or a permit.
         let charged = scenario.queue.single_active
@@ -215,7 +250,7 @@ impl Audit {
 
     pub(super) fn crashed(&mut self, scenario: &Scenario, killer: usize, now: Time) -> Verdict {
         self.records[killer].crashes += 1;
-        self.progressed = now;
+        (self.crashed, self.progressed) = (true, now);
         // A worker that loses its connection gives up the evidence, to be sure of blaming nobody.
         let cuts =
             scenario.faults.iter().filter(|(_, it)| matches!(it, Fault::Cut(_) | Fault::Outage));
@@ -237,6 +272,13 @@ impl Audit {
         self.note_marks(calls, marks);
     }
 
+    /// The channel's connection has died.
+    pub(super) fn interrupted(&mut self, channel: &Channel) {
+        for &message in channel.unacked.values().filter(|_| !channel.closed) {
+            self.records[message].interrupted = true;
+        }
+    }
+
     fn note_marks(&mut self, calls: usize, marks: Vec<Subject>) {
         for mark in marks.into_iter().filter(|_| calls <= 1) {
             *self.killed_alone.entry(mark).or_default() += 1;
@@ -246,7 +288,7 @@ impl Audit {
 
 impl Fault {
     fn is_abrupt(self) -> bool {
-        !matches!(self, Self::Deploy(_) | Self::Pause(_))
+        matches!(self, Self::Kill(_) | Self::Cut(_) | Self::Outage)
     }
 }
 
@@ -255,11 +297,12 @@ impl World {
     /// step was the end of a dead connection.
     pub(super) fn check_queue(
         &mut self,
+        index: usize,
         active: Option<(ChannelId, u32)>,
         dropped: bool,
     ) -> Verdict {
-        let (scenario, queue) = (&self.scenario, &self.broker.queue);
-        for &message in &queue.deleted()[self.audit.deletions..] {
+        let (scenario, queue) = (&self.scenario, &self.broker.queues[index].model);
+        for &message in &queue.deleted()[self.audit.deletions[index]..] {
             let record = &mut self.audit.records[message as usize];
             record.deleted = true;
             // On someone else's queue, no client can help what dead connections do to a count.
@@ -271,17 +314,22 @@ impl World {
             let helpless = helpless || (inherited && self.now - sent <= scenario.latency * 4);
             check!(record.handled || record.parked || helpless, "{message} was deleted");
         }
-        self.audit.deletions = queue.deleted().len();
+        self.audit.deletions[index] = queue.deleted().len();
 
         if queue.active() != active {
             self.audit.activated = self.now;
         }
         if let Some((channel, _)) = active.filter(|_| queue.active() != active) {
-            let closed = self.broker.channels.iter().any(|it| it.id == channel && it.closed);
+            let closed = self.broker.open_channels(index).all(|it| it.id != channel);
+            let outranked = scenario.group.is_some() && queue.held(channel) == 0;
             let fragile = !scenario.unlimited
                 && (self.audit.renewing
                     || scenario.messages.iter().any(|message| message.inherited));
-            check!(closed || fragile, "the single active consumer moved without cause");
+            check!(
+                closed || outranked || fragile,
+                "the single active consumer moved without cause"
+            );
+            self.note_move(index)?;
         }
         Ok(())
     }
@@ -290,10 +338,9 @@ impl World {
         let (now, replica) = (self.now, &mut self.replicas[id.replica]);
         let used = replica.budget.used();
         check!(used <= BYTE_BUDGET + LARGE, "{used} bytes are in memory");
-        let Some(driver) = replica.workers.iter_mut().find(|driver| driver.id == id) else {
-            return Ok(());
-        };
-        let workload = driver.machine.workload();
+        let Some(place) = replica.place_of(id) else { return Ok(()) };
+        let driver = &mut replica.workers[place];
+        let workload = driver.workload;
         let connected = driver.channel.is_some_and(|channel| !self.broker.channels[channel].silent);
         let since =
             |state: &mut Option<Time>, holds: bool| *state = holds.then(|| state.unwrap_or(now));
@@ -305,9 +352,11 @@ impl World {
         let needed = (workload.busy_slots + 1) * replica.rules.call_size() + failed;
         since(&mut driver.hoarding, working && workload.held > needed && !driver.stalls.any());
         since(&mut driver.idle, working && workload.held + workload.in_flight == 0);
+        let untried = workload.held > 0 && workload.in_flight == 0 && driver.failed.is_empty();
+        since(&mut driver.waiting, working && untried);
 
-        let calling = self.audit.running.iter().any(|running| running.worker == id);
-        if let Some(since) = driver.stopping.filter(|_| !calling && connected) {
+        let calling = || self.audit.running.iter().any(|running| running.worker == id);
+        if let Some(since) = driver.stopping.filter(|_| connected && !calling()) {
             // Near a delivery limit, it may first have to park what it holds.
             let since =
                 if self.scenario.unlimited { since } else { since.max(self.audit.progressed) };

@@ -1,4 +1,4 @@
-//! The broker's side: the model of the queue, the network to it, and the queues of marks.
+//! The broker's side: the models of the queues, the network to them, and the queues of marks.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use model::{ChannelId, Kind, Queue};
 
 use super::{
     Time,
-    replica::{WorkerId, WorkerStep},
+    driver::{WorkerId, WorkerStep},
     scenario::{Regression, Scenario},
     world::{Step, Verdict, World},
 };
@@ -16,15 +16,25 @@ use crate::protocol::{Census, Forget, MarkRequest, Reply, Request, Settlement, S
 const INHERITED_COUNT: u32 = 21;
 
 pub(super) struct Broker {
-    pub(super) queue: Queue,
+    /// One, or one for each partition.
+    pub(super) queues: Vec<Hosted>,
     pub(super) channels: Vec<Channel>,
+}
+
+pub(super) struct Hosted {
+    pub(super) model: Queue,
+    /// Its channels that are not closed, from the oldest.
+    pub(super) open: Vec<usize>,
     /// The marks that have been left.
-    marks: BTreeMap<Subject, u32>,
+    left: BTreeMap<Subject, u32>,
+    /// The marks that workers hold, by their channels and ids.
+    held: BTreeMap<(usize, u64), Subject>,
 }
 
 pub(super) struct Channel {
     pub(super) id: ChannelId,
     pub(super) worker: WorkerId,
+    pub(super) priority: i32,
     /// Nothing passes any more, though the broker may not know.
     pub(super) silent: bool,
     pub(super) closed: bool,
@@ -35,9 +45,7 @@ pub(super) struct Channel {
     outbound: Time,
     pumping: bool,
     /// The messages by their tags.
-    unacked: BTreeMap<u64, usize>,
-    /// The marks that its worker holds, by their ids.
-    marks: BTreeMap<u64, Subject>,
+    pub(super) unacked: BTreeMap<u64, usize>,
 }
 
 #[derive(Debug)]
@@ -47,8 +55,8 @@ pub(super) enum BrokerStep {
     Pump(usize),
     /// The broker notices that a connection is dead.
     Drop(usize),
-    /// A worker that has lost its connection deletes a queue of marks.
-    Forget(Subject),
+    /// A worker that has lost its connection deletes one of a queue's queues of marks.
+    Forget(usize, Subject),
 }
 
 #[derive(Debug)]
@@ -60,13 +68,20 @@ pub(super) enum Frame {
 
 impl Broker {
     pub(super) fn new(scenario: &Scenario) -> Self {
-        Self { queue: Queue::new(scenario.queue), channels: Vec::new(), marks: BTreeMap::new() }
+        let hosted = |_| {
+            let (open, left, held) = Default::default();
+            Hosted { model: Queue::new(scenario.queue), open, left, held }
+        };
+        Self { queues: (0..scenario.queues()).map(hosted).collect(), channels: Vec::new() }
     }
 
-    pub(super) fn open(&mut self, worker: WorkerId) -> usize {
+    pub(super) fn open(&mut self, worker: WorkerId, priority: i32) -> usize {
+        let hosted = &mut self.queues[worker.queue];
+        hosted.open.push(self.channels.len());
         self.channels.push(Channel {
-            id: self.queue.open(),
+            id: hosted.model.open(),
             worker,
+            priority,
             silent: false,
             closed: false,
             consumer: 0,
@@ -74,25 +89,61 @@ impl Broker {
             outbound: Time::ZERO,
             pumping: false,
             unacked: BTreeMap::new(),
-            marks: BTreeMap::new(),
         });
         self.channels.len() - 1
     }
 
-    pub(super) fn has_open_channel(&self) -> bool {
-        self.channels.iter().any(|channel| !channel.closed)
+    /// How many messages are ready or held, in all.
+    pub(super) fn len(&self) -> usize {
+        self.queues.iter().map(|hosted| hosted.model.len()).sum()
+    }
+
+    /// The channel of the queue's single active consumer.
+    pub(super) fn active(&self, queue: usize) -> Option<&Channel> {
+        let (id, _) = self.queues[queue].model.active()?;
+        self.open_channels(queue).find(|channel| channel.id == id)
+    }
+
+    pub(super) fn open_channels(&self, queue: usize) -> impl Iterator<Item = &Channel> {
+        self.queues[queue].open.iter().map(|&index| &self.channels[index])
+    }
+
+    pub(super) fn queue_of(&mut self, channel: usize) -> &mut Hosted {
+        &mut self.queues[self.channels[channel].worker.queue]
+    }
+
+    pub(super) fn marks_of(&self, channel: usize) -> Vec<Subject> {
+        let held = &self.queues[self.channels[channel].worker.queue].held;
+        held.range((channel, 0)..(channel + 1, 0)).map(|(_, &subject)| subject).collect()
+    }
+
+    fn close(&mut self, channel: usize) {
+        if !std::mem::replace(&mut self.channels[channel].closed, true) {
+            let (id, hosted) = (self.channels[channel].id, self.queue_of(channel));
+            hosted.open.retain(|&open| open != channel);
+            hosted.model.close(id);
+        }
+    }
+}
+
+impl Hosted {
+    /// Deleting the queue takes the marks that are held, too.
+    fn forget(&mut self, subject: Subject) {
+        self.left.remove(&subject);
+        self.held.retain(|_, held| *held != subject);
     }
 }
 
 impl World {
     pub(super) fn publish(&mut self, number: usize) {
+        let queue = self.scenario.queue_of(number);
         if self.scenario.messages[number].inherited {
-            self.broker.queue.publish_dead_lettered(number as u32, INHERITED_COUNT);
+            self.broker.queues[queue].model.publish_dead_lettered(number as u32, INHERITED_COUNT);
         } else {
-            self.broker.queue.publish(number as u32);
+            self.broker.queues[queue].model.publish(number as u32);
         }
         self.audit.progressed = self.now;
-        self.pump_all();
+        self.pump_all(queue);
     }
 
     pub(super) fn send(&mut self, channel: usize, frame: Frame) {
@@ -109,7 +160,13 @@ impl World {
     }
 
     pub(super) fn step_broker(&mut self, step: BrokerStep) -> Verdict {
-        let active = self.broker.queue.active();
+        let queue = match step {
+            BrokerStep::Frame(channel, _)
+            | BrokerStep::Pump(channel)
+            | BrokerStep::Drop(channel) => self.broker.channels[channel].worker.queue,
+            BrokerStep::Forget(queue, _) => queue,
+        };
+        let active = self.broker.queues[queue].model.active();
         let dropped = matches!(step, BrokerStep::Drop(_));
         match step {
             BrokerStep::Frame(channel, _) | BrokerStep::Pump(channel)
@@ -120,11 +177,11 @@ impl World {
             BrokerStep::Frame(channel, Frame::Request(request)) => self.serve(channel, request),
             BrokerStep::Frame(channel, Frame::Mark(request)) => self.mark(channel, request),
             BrokerStep::Pump(channel) => self.pump(channel),
-            BrokerStep::Drop(channel) => self.close(channel),
-            BrokerStep::Forget(subject) => self.forget(subject),
+            BrokerStep::Drop(channel) => self.drop_channel(channel),
+            BrokerStep::Forget(_, subject) => self.broker.queues[queue].forget(subject),
         }
-        self.pump_all();
-        self.check_queue(active, dropped)
+        self.pump_all(queue);
+        self.check_queue(queue, active, dropped)
     }
 
     fn settle(
@@ -139,10 +196,11 @@ impl World {
         let settled: Vec<_> =
             channel.unacked.extract_if(tags, |_, _| true).map(|(_, it)| it).collect();
         self.log(format_args!("broker: channel {index} settles {settled:?} with {settlement:?}"));
+        let queue = &mut self.broker.queue_of(index).model;
         match settlement {
-            Settlement::Ack => self.broker.queue.ack(id, tag, multiple),
-            Settlement::HandBack => self.broker.queue.nack(id, tag),
-            other => self.broker.queue.reject(id, tag, other == Settlement::Requeue),
+            Settlement::Ack => queue.ack(id, tag, multiple),
+            Settlement::HandBack => queue.nack(id, tag),
+            other => queue.reject(id, tag, other == Settlement::Requeue),
         }
         let removed = matches!(settlement, Settlement::Ack | Settlement::Reject);
         settled.into_iter().filter(|_| removed).try_for_each(|message| self.audit.removed(message))
@@ -150,14 +208,15 @@ impl World {
 
     fn serve(&mut self, channel: usize, request: Request) {
         self.log(format_args!("broker: channel {channel} gets {request:?}"));
-        let (id, mut reply) = (self.broker.channels[channel].id, Reply::Done);
+        let Channel { id, priority, .. } = self.broker.channels[channel];
+        let (queue, mut reply) = (&mut self.broker.queue_of(channel).model, Reply::Done);
         match request {
             Request::Consume { consumer, prefetch } => {
+                queue.consume_with_priority(id, consumer, prefetch, priority);
                 self.broker.channels[channel].consumer = consumer;
-                self.broker.queue.consume(id, consumer, prefetch);
             }
             Request::Cancel { consumer } => {
-                self.broker.queue.cancel(id, consumer);
+                queue.cancel(id, consumer);
                 // A classic queue's channel delivers what is in transit, ahead of its answer.
                 if self.scenario.queue.kind == Kind::Classic {
                     self.deliver(channel, usize::MAX);
@@ -168,36 +227,30 @@ impl World {
             Request::Census => {
                 let blind = self.scenario.regression == Some(Regression::NarrowRestart);
                 reply = Reply::Census(Some(Census {
-                    ready: if blind { 0 } else { self.broker.queue.ready() },
-                    consumers: self.broker.queue.consumers(),
+                    ready: if blind { 0 } else { queue.ready() },
+                    consumers: queue.consumers(),
                     single_active: Some(self.scenario.queue.single_active),
                 }));
             }
-            Request::Close { .. } => {
-                self.broker.channels[channel].closed = true;
-                self.broker.queue.close(id);
-            }
+            Request::Close { .. } => self.broker.close(channel),
         }
         self.answer(channel, WorkerStep::Replied(reply));
     }
 
-    fn close(&mut self, index: usize) {
-        self.log(format_args!("broker: drops channel {index}"));
-        let channel = &mut self.broker.channels[index];
-        for subject in std::mem::take(&mut channel.marks).into_values() {
-            *self.broker.marks.entry(subject).or_default() += 1;
+    fn drop_channel(&mut self, channel: usize) {
+        self.log(format_args!("broker: drops channel {channel}"));
+        let Hosted { left, held, .. } = self.broker.queue_of(channel);
+        for (_, subject) in held.extract_if((channel, 0)..(channel + 1, 0), |_, _| true) {
+            *left.entry(subject).or_default() += 1;
         }
-        if !std::mem::replace(&mut channel.closed, true) {
-            self.broker.queue.close(channel.id);
-        }
+        self.broker.close(channel);
     }
 
-    fn pump_all(&mut self) {
-        for index in 0..self.broker.channels.len() {
-            let channel = &mut self.broker.channels[index];
-            if !(channel.closed || channel.silent || channel.pumping)
-                && self.broker.queue.in_transit(channel.id) > 0
-            {
+    fn pump_all(&mut self, queue: usize) {
+        for place in 0..self.broker.queues[queue].open.len() {
+            let Hosted { model, open, .. } = &self.broker.queues[queue];
+            let (index, channel) = (open[place], &mut self.broker.channels[open[place]]);
+            if !(channel.silent || channel.pumping) && model.in_transit(channel.id) > 0 {
                 channel.pumping = true;
                 self.within(self.scenario.latency, Step::Broker(BrokerStep::Pump(index)));
             }
@@ -213,7 +266,8 @@ impl World {
     fn deliver(&mut self, index: usize, most: usize) {
         for _ in 0..most {
             let channel = &mut self.broker.channels[index];
-            let next = (!channel.closed).then(|| self.broker.queue.deliver(channel.id));
+            let queue = &mut self.broker.queues[channel.worker.queue].model;
+            let next = (!channel.closed).then(|| queue.deliver(channel.id));
             let Some(delivery) = next.flatten() else { return };
             channel.unacked.insert(delivery.tag, delivery.message as usize);
             self.answer(index, WorkerStep::Delivered(delivery));
@@ -222,37 +276,24 @@ impl World {
 
     fn mark(&mut self, channel: usize, request: MarkRequest) {
         self.log(format_args!("broker: channel {channel} gets {request:x?}"));
+        let hosted = self.broker.queue_of(channel);
         match request {
             MarkRequest::Count { id, subject } | MarkRequest::Place { id, subject } => {
                 if matches!(request, MarkRequest::Place { .. }) {
-                    self.broker.channels[channel].marks.insert(id, subject);
+                    hosted.held.insert((channel, id), subject);
                 }
-                let marks = self.broker.marks.get(&subject).copied().unwrap_or(0);
+                let marks = hosted.left.get(&subject).copied().unwrap_or(0);
                 self.answer(channel, WorkerStep::Counted(id, marks));
             }
-            MarkRequest::Erase(subject) => self.forget(subject),
+            MarkRequest::Erase(subject) => hosted.forget(subject),
             MarkRequest::Retract { id, forget } => {
-                let Some(subject) = self.broker.channels[channel].marks.remove(&id) else { return };
-                let mut held =
-                    self.broker.channels.iter().flat_map(|channel| channel.marks.values());
-                let left = self.broker.marks.get(&subject).copied().unwrap_or(0);
-                if forget == Forget::Yes || (!held.any(|it| *it == subject) && forget.covers(left))
-                {
-                    self.broker.marks.remove(&subject);
+                let Some(subject) = hosted.held.remove(&(channel, id)) else { return };
+                let shared = hosted.held.values().any(|held| *held == subject);
+                let left = hosted.left.get(&subject).copied().unwrap_or(0);
+                if forget == Forget::Yes || (!shared && forget.covers(left)) {
+                    hosted.left.remove(&subject);
                 }
             }
         }
-    }
-
-    /// Deleting the queue takes the marks that are held, too.
-    fn forget(&mut self, subject: Subject) {
-        self.broker.marks.remove(&subject);
-        for channel in &mut self.broker.channels {
-            channel.marks.retain(|_, held| *held != subject);
-        }
-    }
-
-    pub(super) fn marks_of(&self, channel: usize) -> Vec<Subject> {
-        self.broker.channels[channel].marks.values().copied().collect()
     }
 }

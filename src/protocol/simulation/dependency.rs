@@ -22,6 +22,8 @@ pub(super) enum Trouble {
     None,
     /// Every call fails, and does not say why.
     Down(Range<Time>),
+    /// Every call fails, and says that the dependency is down.
+    Unavailable(Range<Time>),
     /// Every call is told how long to wait.
     Ban(Range<Time>),
     /// These messages always fail, and do not say why.
@@ -109,6 +111,9 @@ impl World {
         let (action, after) = match &self.scenario.dependency.trouble {
             Trouble::None => return None,
             Trouble::Down(time) => (time.contains(&now).then_some(Action::Retry), now >= time.end),
+            Trouble::Unavailable(time) => {
+                (time.contains(&now).then_some(Action::Unavailable), false)
+            }
             Trouble::Ban(time) if time.contains(&now) => {
                 self.replicas[replica].usage.throttled_until = time.end;
                 (Some(Action::Throttled(time.end - now)), false)

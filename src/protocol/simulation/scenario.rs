@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use fastrand::Rng;
 use model::{Kind, Version};
 
-use super::{Time, dependency::Dependency};
+use super::{Time, dependency::Dependency, group::Group};
 use crate::{
     ContainerSettings, Delivery, RateLimit,
     protocol::{Key, KeyFn, Rules},
@@ -68,6 +68,10 @@ pub(super) enum Fault {
     Cut(usize),
     /// Every connection goes silent, and the broker drops them one at a time.
     Outage,
+    /// From now on the replica does not start again, after a stop or a death.
+    Dismiss(usize),
+    /// It may start again.
+    Join(usize),
 }
 
 pub(super) struct Scenario {
@@ -86,6 +90,8 @@ pub(super) struct Scenario {
     pub(super) messages: Vec<Message>,
     pub(super) faults: Vec<(Time, Fault)>,
     pub(super) dependency: Dependency,
+    /// If the queues are partitions.
+    pub(super) group: Option<Group>,
     pub(super) regression: Option<Regression>,
     pub(super) random: Rng,
 }
@@ -127,6 +133,7 @@ impl Scenario {
             messages: Vec::new(),
             faults: Vec::new(),
             dependency: Dependency::default(),
+            group: None,
             regression,
             random: random.fork(),
         };
@@ -187,6 +194,9 @@ impl Scenario {
     }
 
     pub(super) fn rules(&self) -> Rules {
+        if let Some(group) = &self.group {
+            return group.rules(self.listener, self.prefetch);
+        }
         let mut settings = ContainerSettings {
             prefetch: self.prefetch,
             consumers: self.workers..=self.workers,
@@ -203,12 +213,22 @@ impl Scenario {
         settings.rules(matches!(self.listener, Listener::Batch(_)), key)
     }
 
+    pub(super) fn queues(&self) -> usize {
+        self.group.as_ref().map_or(1, |group| group.partitions)
+    }
+
+    pub(super) fn queue_of(&self, message: usize) -> usize {
+        self.group.as_ref().map_or(0, |group| group.keys[message] % group.partitions)
+    }
+
     /// What a message shares with those that must not overtake it, if its order is promised.
     pub(super) fn key(&self, message: usize) -> Option<usize> {
         let alone = self.queue.single_active || (self.replicas, self.workers) == (1, 1);
         match self.listener {
-            Listener::Serial | Listener::Batch(_) if alone => Some(0),
-            Listener::Keyed(_) if alone => Some(message % 3),
+            Listener::Serial | Listener::Batch(_) if alone => Some(self.queue_of(message)),
+            Listener::Keyed(_) if alone => {
+                Some(self.group.as_ref().map_or(message % 3, |group| group.keys[message]))
+            }
             _ => None,
         }
     }
@@ -238,6 +258,7 @@ impl fmt::Debug for Scenario {
             self.messages.len(),
             self.faults.len(),
             self.dependency,
-        )
+        )?;
+        self.group.iter().try_for_each(|group| write!(f, ", {group}, latency {:?}", self.latency))
     }
 }

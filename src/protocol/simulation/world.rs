@@ -1,20 +1,31 @@
 //! The clock, what is due on it, and the faults.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt,
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
 use super::{
     Time,
     audit::Audit,
+    balance::Balance,
     broker::{Broker, BrokerStep},
-    replica::{Leaving, Replica, WorkerId, WorkerStep},
+    driver::{WorkerId, WorkerStep},
+    group::Roster,
+    pools::{Bells, PoolStep},
+    replica::{Leaving, Replica},
     scenario::{Fault, Scenario},
+    seats::{SeatStep, Seats, Term},
 };
 
 /// After this long without progress, a schedule is stuck.
 const PATIENCE: Duration = Duration::from_secs(400);
 const TICK: Duration = Duration::from_secs(1);
+/// Of a longer one, only so many lines are kept.
+const LONGEST_HISTORY: usize = 1_000_000;
 
 pub(super) type Verdict = Result<(), String>;
 
@@ -29,6 +40,12 @@ pub(super) enum Step {
     },
     Worker(WorkerId, WorkerStep),
     Broker(BrokerStep),
+    /// For a replica, while its connection and its wish to work last.
+    Seat(usize, Term, SeatStep),
+    Pools(usize, Term, PoolStep),
+    /// The broker frees one seat of that term, or all.
+    Vacate(Term, Option<usize>),
+    Inspect,
     Tick,
 }
 
@@ -37,8 +54,12 @@ pub(super) struct World {
     pub(super) broker: Broker,
     pub(super) replicas: Vec<Replica>,
     pub(super) audit: Audit,
+    pub(super) roster: Roster,
+    pub(super) seats: Seats,
+    pub(super) bells: Bells,
+    pub(super) balance: Balance,
     pub(super) now: Time,
-    pub(super) history: Option<Vec<String>>,
+    pub(super) history: Option<VecDeque<String>>,
     pub(super) workers_made: u32,
     epoch: Instant,
     /// By time, and then in the order in which they were planned.
@@ -52,20 +73,22 @@ impl World {
             broker: Broker::new(&scenario),
             replicas: (0..scenario.replicas).map(|_| Replica::new(&scenario)).collect(),
             audit: Audit::new(&scenario),
+            roster: Roster::new(&scenario),
+            seats: Seats::default(),
+            bells: Bells::default(),
+            balance: Balance::new(&scenario),
             now: Time::ZERO,
-            history: recorded.then(Vec::new),
+            history: recorded.then(VecDeque::new),
             workers_made: 0,
             epoch: Instant::now(),
             due: BTreeMap::new(),
-            planned: 0,
+            planned: scenario.messages.len() as u64,
             scenario,
         }
     }
 
     pub(super) fn run(&mut self) -> Verdict {
-        for number in 0..self.scenario.messages.len() {
-            self.at(self.scenario.messages[number].sent, Step::Publish(number));
-        }
+        self.plan_publish(0);
         for (time, fault) in self.scenario.faults.clone() {
             self.at(time, Step::Fault(fault));
         }
@@ -73,20 +96,32 @@ impl World {
             self.within(self.scenario.latency * 10, Step::Start { replica, process: true });
         }
         self.at(TICK, Step::Tick);
+        if self.scenario.group.is_some() {
+            self.at(Time::ZERO, Step::Inspect);
+        }
 
         while let Some(((time, _), step)) = self.due.pop_first() {
             self.now = time;
             match step {
-                Step::Publish(number) => self.publish(number),
+                Step::Publish(number) => {
+                    self.publish(number);
+                    self.plan_publish(number + 1);
+                }
                 Step::Fault(fault) => self.disturb(fault),
                 Step::Start { replica, process } => self.start(replica, process)?,
                 Step::Worker(id, step) => self.step_worker(id, step)?,
                 Step::Broker(step) => self.step_broker(step)?,
-                Step::Tick if self.audit.is_finished() && self.broker.queue.is_empty() => {
+                Step::Seat(replica, term, step) => self.step_seat(replica, term, step)?,
+                Step::Pools(replica, term, step) => self.step_pools(replica, term, step),
+                Step::Vacate(term, seat) => self.seats.vacate(term, seat),
+                Step::Inspect => self.inspect()?,
+                Step::Tick
+                    if self.broker.len() == 0 && self.audit.is_finished() && self.is_at_rest() =>
+                {
                     return self.check_dependency();
                 }
                 Step::Tick if self.now > self.audit.progressed + PATIENCE => {
-                    return Err(format!("stuck, with {} in the queue", self.broker.queue.len()));
+                    return Err(format!("stuck, with {} in the queue", self.broker.len()));
                 }
                 Step::Tick => {
                     self.check_sharing()?;
@@ -94,13 +129,28 @@ impl World {
                     self.at(self.now + TICK, Step::Tick);
                 }
             }
+            self.hear_bells();
         }
         Ok(())
     }
 
+    /// One at a time, which keeps `due` small. Each goes ahead of all else that is due with it.
+    fn plan_publish(&mut self, number: usize) {
+        if let Some(message) = self.scenario.messages.get(number) {
+            self.due.insert((message.sent, number as u64), Step::Publish(number));
+        }
+    }
+
     fn disturb(&mut self, fault: Fault) {
         self.log(format_args!("{fault:?}"));
+        self.balance.disturbed(fault, self.now);
         match fault {
+            Fault::Dismiss(replica) => self.roster.dismiss(replica),
+            Fault::Join(replica) => {
+                if let Some(process) = self.roster.recall(replica) {
+                    self.at(self.now, Step::Start { replica, process });
+                }
+            }
             Fault::Deploy(replica) => self.stop(replica, Leaving::ForNewProcess),
             Fault::Pause(replica) => self.stop(replica, Leaving::ForNewWorkers),
             Fault::Kill(replica) => self.kill(replica),
@@ -144,7 +194,10 @@ impl World {
 
     pub(super) fn log(&mut self, line: fmt::Arguments<'_>) {
         if let Some(history) = &mut self.history {
-            history.push(format!("{:10.5} {line}", self.now.as_secs_f64()));
+            if history.len() == LONGEST_HISTORY {
+                history.pop_front();
+            }
+            history.push_back(format!("{:10.5} {line}", self.now.as_secs_f64()));
         }
     }
 }
