@@ -36,7 +36,7 @@ pub(crate) struct Partition {
     waiting_since: Option<Instant>,
     /// What the worker had received at the latest count, if it had room and messages waited.
     passed_over: Option<u64>,
-    /// When it last gave way in its present role, and how long it is not to do so again.
+    /// When it last gave way since the seats changed, and how long it is not to do so again.
     gave_way: Option<(Instant, Duration)>,
 }
 
@@ -45,10 +45,9 @@ impl Partition {
         self.role
     }
 
+    /// The seats have changed. Even in the same role, it may now be in the way of another replica.
     pub(crate) fn assign(&mut self, role: Role) {
-        if std::mem::replace(&mut self.role, role) != role {
-            self.gave_way = None;
-        }
+        (self.role, self.gave_way) = (role, None);
     }
 
     /// Its worker holds a delivery, or has just finished one.
@@ -131,6 +130,17 @@ mod tests {
     fn a_worker_that_is_passed_over_gives_way_and_one_that_is_in_the_way_more_and_more_rarely() {
         assert_eq!(ways_given(true, [(5, 9, true); 3]), [1]);
         assert_eq!(ways_given(false, [(5, 9, false); 40]), [0, 2, 6, 14, 30]);
+    }
+
+    #[test]
+    fn a_worker_that_is_in_the_way_gives_way_again_as_soon_as_the_seats_change() {
+        let (mut partition, now) = (Partition::default(), Instant::now());
+        let holding = Holding { oldest: Some(OFTEN), received: 1, has_room: true };
+        for _ in 0..2 {
+            partition.assign(Role::default());
+            assert!(partition.counted(0, holding, now));
+            assert!(!partition.counted(0, holding, now));
+        }
     }
 
     proptest! {
