@@ -27,7 +27,7 @@ pub(super) struct Balance {
     faults_left: usize,
     /// Since then, shares have been even.
     even: bool,
-    /// Since then, every replica has come to agree with the broker.
+    /// Since then, every replica has come to agree with the broker, and nothing is left to move.
     settled: bool,
     /// The replica that has joined a settled group, and the partitions that have moved since.
     newcomer: Option<(usize, BTreeSet<usize>)>,
@@ -78,11 +78,8 @@ impl Balance {
         Self { faults_left, frozen, ..Self::default() }
     }
 
-    pub(super) fn disturbed(&mut self, fault: Fault, now: Time) {
-        self.newcomer = match fault {
-            Fault::Join(replica) if self.settled => Some((replica, BTreeSet::new())),
-            _ => None,
-        };
+    pub(super) fn disturbed(&mut self, newcomer: Option<usize>, now: Time) {
+        self.newcomer = newcomer.filter(|_| self.settled).map(|replica| (replica, BTreeSet::new()));
         (self.even, self.settled, self.faults_left) = (false, false, self.faults_left - 1);
         self.unsettled_until(now);
     }
@@ -96,6 +93,16 @@ impl World {
     /// A group's schedule goes on until the balance is back after its last change.
     pub(super) fn is_at_rest(&self) -> bool {
         self.scenario.group.is_none() || (self.balance.settled && self.balance.faults_left == 0)
+    }
+
+    /// The replica that a fault adds to the group, in the next seat. A paused one that resumes goes
+    /// by its former seat at first, so if that is another it moves that seat's partitions too.
+    pub(super) fn newcomer(&self, fault: Fault) -> Option<usize> {
+        let Fault::Join(index) = fault else { return None };
+        let replica = &self.replicas[index];
+        let resumes = self.roster.is_paused(index);
+        (!resumes || replica.member.as_ref()?.seating.seat == self.seats.taken.len())
+            .then_some(index)
     }
 
     /// The worker has started a call.
@@ -178,11 +185,14 @@ impl World {
         let least = self.scenario.queues() / shares.len();
         let even = shares.iter().sum::<usize>() == self.scenario.queues()
             && shares.iter().all(|share| (least..=least + 1).contains(share));
-        let settled = even && self.now >= self.balance.changed && self.is_settled(&owners);
+        let agreed = even && self.now >= self.balance.changed && self.is_agreed(&owners);
+        // An owner whose rival has come and gone holds nothing up until another message arrives,
+        // and gives way only then.
+        let settled = agreed && !self.broker.queues.iter().any(|it| it.model.is_quiescing());
 
         let (waited, balance) = (self.now.saturating_sub(self.balance.changed), &mut self.balance);
         check!(even || waited <= longest, "the shares are {shares:?} after {waited:?}");
-        check!(settled || waited <= longest, "the group has not settled after {waited:?}");
+        check!(agreed || waited <= longest, "the replicas disagree after {waited:?}");
         if !std::mem::replace(&mut balance.even, even) && even {
             balance.figures.slowest_balance = balance.figures.slowest_balance.max(waited);
         }
@@ -201,9 +211,9 @@ impl World {
         Ok(())
     }
 
-    /// Whether nothing is left to happen: N replicas have the first N seats and know it, and each
+    /// Whether N replicas have the first N seats and know it, and each
     /// partition is with the worker that is meant to keep it.
-    fn is_settled(&self, owners: &[WorkerId]) -> bool {
+    fn is_agreed(&self, owners: &[WorkerId]) -> bool {
         let replicas = self.roster.wanted.iter().filter(|&&wanted| wanted).count();
         let agrees = |(index, &wanted): (usize, &bool)| {
             let replica = &self.replicas[index];
@@ -218,7 +228,6 @@ impl World {
         let stays = |owner: &WorkerId| {
             let member = self.replicas[owner.replica].member.as_ref();
             member.is_some_and(|member| member.pools[owner.queue].partition.role().assigned)
-                && !self.broker.queues[owner.queue].model.is_quiescing()
                 && self.broker.open_channels(owner.queue).all(|channel| !channel.silent)
         };
         self.seats.taken.keys().copied().eq(0..replicas)

@@ -90,7 +90,11 @@ impl Scenario {
             keys: (0..count).map(|_| (random.f64().powi(2) * keys as f64) as usize).collect(),
             longest_call: Duration::from_millis(millis),
             long_retries: small && random.bool(),
-            founders: random.usize(1..=replicas),
+            founders: if !small && seed % 2 == 1 {
+                replicas - 1
+            } else {
+                random.usize(1..=replicas)
+            },
         };
         let version = pick(random, &[Version::V4_2, Version::V4_3]);
         let (kind, delivery_limit) = (Kind::Quorum, Some(UNREACHABLE));
@@ -202,6 +206,10 @@ impl Roster {
     pub(super) fn keeps_away(&mut self, replica: usize, process: bool) -> bool {
         self.put_off[replica] = (!self.wanted[replica]).then_some(process);
         !self.wanted[replica]
+    }
+
+    pub(super) fn is_paused(&self, replica: usize) -> bool {
+        self.put_off[replica] == Some(false)
     }
 
     pub(super) fn dismiss(&mut self, replica: usize) {

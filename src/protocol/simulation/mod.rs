@@ -92,7 +92,7 @@ fn every_invariant_holds_in_every_schedule() {
 #[test]
 fn small_groups_keep_order_and_balance() {
     let mut figures = Figures::default();
-    run_all(200, |seed| Scenario::partitioned(seed, Size::Small), |world| figures.add(world));
+    run_all(400, |seed| Scenario::partitioned(seed, Size::Small), |world| figures.add(world));
     println!("{figures:?}");
 }
 

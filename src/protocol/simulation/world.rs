@@ -143,7 +143,7 @@ impl World {
 
     fn disturb(&mut self, fault: Fault) {
         self.log(format_args!("{fault:?}"));
-        self.balance.disturbed(fault, self.now);
+        self.balance.disturbed(self.newcomer(fault), self.now);
         match fault {
             Fault::Dismiss(replica) => self.roster.dismiss(replica),
             Fault::Join(replica) => {
