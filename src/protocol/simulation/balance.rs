@@ -29,6 +29,9 @@ pub(super) struct Balance {
     even: bool,
     /// Since then, every replica has come to agree with the broker, and nothing is left to move.
     settled: bool,
+    /// The partitions whose owner was outranked by a rival that has left again. The owner gives way
+    /// only once it is passed over, and a standby then has the partition for a moment.
+    lingering: BTreeSet<usize>,
     /// The replica that has joined a settled group, and the partitions that have moved since.
     newcomer: Option<(usize, BTreeSet<usize>)>,
     /// For each partition, the channel that is holding it up, and since when.
@@ -117,6 +120,9 @@ impl World {
     /// The queue's active consumer has lost its place.
     pub(super) fn note_move(&mut self, queue: usize) -> Verdict {
         check!(!self.balance.settled, "partition {queue} moved in a settled group");
+        if self.balance.lingering.remove(&queue) {
+            self.balance.unsettled_until(self.now);
+        }
         self.balance.figures.moves += 1;
         self.balance.newcomer.iter_mut().for_each(|(_, moved)| _ = moved.insert(queue));
         Ok(())
@@ -186,9 +192,11 @@ impl World {
         let even = shares.iter().sum::<usize>() == self.scenario.queues()
             && shares.iter().all(|share| (least..=least + 1).contains(share));
         let agreed = even && self.now >= self.balance.changed && self.is_agreed(&owners);
-        // An owner whose rival has come and gone holds nothing up until another message arrives,
-        // and gives way only then.
-        let settled = agreed && !self.broker.queues.iter().any(|it| it.model.is_quiescing());
+        if agreed {
+            let quiescing = |&queue: &usize| self.broker.queues[queue].model.is_quiescing();
+            self.balance.lingering = (0..self.scenario.queues()).filter(quiescing).collect();
+        }
+        let settled = agreed && self.balance.lingering.is_empty();
 
         let (waited, balance) = (self.now.saturating_sub(self.balance.changed), &mut self.balance);
         check!(even || waited <= longest, "the shares are {shares:?} after {waited:?}");

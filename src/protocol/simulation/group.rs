@@ -90,6 +90,7 @@ impl Scenario {
             keys: (0..count).map(|_| (random.f64().powi(2) * keys as f64) as usize).collect(),
             longest_call: Duration::from_millis(millis),
             long_retries: small && random.bool(),
+            // A few changes would seldom reach the full size otherwise.
             founders: if !small && seed % 2 == 1 {
                 replicas - 1
             } else {
