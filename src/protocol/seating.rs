@@ -37,7 +37,11 @@ impl Claims {
     /// What each partition is to a replica.
     pub(crate) fn roles(&self, seating: &Seating) -> impl Iterator<Item = Role> {
         self.0.iter().map(|seats| Role {
-            priority: if seats.contains(&seating.seat) { seating.seat as i32 + 1 } else { 0 },
+            priority: if seating.is_seated() && seats.contains(&seating.seat) {
+                seating.seat as i32 + 1
+            } else {
+                0
+            },
             assigned: seats.iter().rfind(|seat| seating.taken.contains(seat))
                 == Some(&seating.seat),
         })
@@ -85,6 +89,10 @@ impl Seating {
         beyond.zip(gaps).find_map(|(&seat, gap)| (seat == self.seat).then_some(gap))
     }
 
+    pub(crate) fn is_seated(&self) -> bool {
+        self.taken.contains(&self.seat)
+    }
+
     pub(crate) fn sit(&mut self, seat: usize) {
         self.seat = seat;
         self.taken.insert(seat);
@@ -116,7 +124,8 @@ mod tests {
     #[test]
     fn the_table_is_the_documented_one() {
         let claims = Claims::new(6);
-        let row = |seat| roles(&claims, seat, &[].into()).iter().map(|it| it.priority).collect();
+        let row =
+            |seat| roles(&claims, seat, &[seat].into()).iter().map(|it| it.priority).collect();
         let table: [Vec<_>; 7] = std::array::from_fn(row);
         let expected = [
             [1, 1, 1, 1, 1, 1],

@@ -54,12 +54,13 @@ impl Supervisor {
                 () = seat.lost() => {}
                 () = self.wait_for(|plan| (!working(plan)).then_some(())) => {
                     seat.leave();
+                    self.assign(&claims, &seat);
                     self.wait_for(|plan| working(plan).then_some(())).await;
                 }
             }
             let before = seat.seating.clone();
             let kept = seat.keep().await;
-            if seat.seating != before && seat.seating.taken.contains(&seat.seating.seat) {
+            if seat.seating != before && seat.seating.is_seated() {
                 self.assign(&claims, &seat);
             }
             let Err(error) = kept else {

@@ -65,15 +65,16 @@ impl Seat {
         Ok(())
     }
 
+    /// It comes back as a newcomer, since the group may have shrunk by then.
     pub(super) fn leave(&mut self) {
-        self.held = None;
+        (self.held, self.seating) = Default::default();
     }
 
     /// Discards the others' probes, until the seat is lost.
     pub(super) async fn lost(&mut self) {
         let Some((_, inbox)) = &mut self.held else { return std::future::pending().await };
         while let Ok(ChannelEvent::Delivered(_)) = inbox.next().await {}
-        self.leave();
+        self.held = None;
     }
 
     async fn sit_down(&mut self) -> Result<(), Error> {

@@ -98,16 +98,6 @@ impl World {
         self.scenario.group.is_none() || (self.balance.settled && self.balance.faults_left == 0)
     }
 
-    /// The replica that a fault adds to the group, in the next seat. A paused one that resumes goes
-    /// by its former seat at first, so if that is another it moves that seat's partitions too.
-    pub(super) fn newcomer(&self, fault: Fault) -> Option<usize> {
-        let Fault::Join(index) = fault else { return None };
-        let replica = &self.replicas[index];
-        let resumes = self.roster.is_paused(index);
-        (!resumes || replica.member.as_ref()?.seating.seat == self.seats.taken.len())
-            .then_some(index)
-    }
-
     /// The worker has started a call.
     pub(super) fn take_slot(&mut self, id: WorkerId) -> Verdict {
         self.replicas[id.replica].calls += 1;

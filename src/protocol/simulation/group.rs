@@ -209,10 +209,6 @@ impl Roster {
         !self.wanted[replica]
     }
 
-    pub(super) fn is_paused(&self, replica: usize) -> bool {
-        self.put_off[replica] == Some(false)
-    }
-
     pub(super) fn dismiss(&mut self, replica: usize) {
         self.wanted[replica] = false;
     }

@@ -79,8 +79,11 @@ impl Member {
 }
 
 impl World {
-    /// A new process takes its seat first. One that resumes subscribes at once, in its former roles.
+    /// A new process takes its seat first. One that resumes subscribes at once, as a standby.
     pub(super) fn join_group(&mut self, replica: usize) -> Verdict {
+        let Member { seating, assigned, pools, .. } = self.member(replica);
+        (*seating, *assigned) = (Seating::default(), assigned.take().map(|_| Seating::default()));
+        pools.iter_mut().for_each(|pool| pool.partition.assign(Default::default()));
         self.begin_term(replica);
         if self.member(replica).assigned.is_some() { self.add_workers(replica) } else { Ok(()) }
     }
@@ -111,7 +114,7 @@ impl World {
     /// Gives the pools the roles that follow from the seats.
     pub(super) fn assign(&mut self, replica: usize) -> Verdict {
         let Member { seating, assigned, claims, .. } = self.member(replica);
-        if assigned.as_ref() == Some(seating) || !seating.taken.contains(&seating.seat) {
+        if assigned.as_ref() == Some(seating) || !seating.is_seated() {
             return Ok(());
         }
         let (first, seating) = (assigned.replace(seating.clone()).is_none(), seating.clone());

@@ -143,7 +143,8 @@ impl World {
 
     fn disturb(&mut self, fault: Fault) {
         self.log(format_args!("{fault:?}"));
-        self.balance.disturbed(self.newcomer(fault), self.now);
+        let newcomer = if let Fault::Join(replica) = fault { Some(replica) } else { None };
+        self.balance.disturbed(newcomer, self.now);
         match fault {
             Fault::Dismiss(replica) => self.roster.dismiss(replica),
             Fault::Join(replica) => {
