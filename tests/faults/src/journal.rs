@@ -2,8 +2,9 @@
 //! and a process can share a file with its replacement.
 
 use std::{
+    collections::HashMap,
     fs::{self, File},
-    io::{self, BufRead, BufReader, Write},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -69,6 +70,10 @@ impl Series {
         Self(format!("calls.{queue}"))
     }
 
+    pub fn all_calls() -> Self {
+        Self("calls".to_owned())
+    }
+
     pub fn samples() -> Self {
         Self("samples".to_owned())
     }
@@ -122,6 +127,38 @@ impl Series {
             .map(|entry| entry.expect("list the journals"))
             .filter(move |entry| entry.file_name().to_string_lossy().starts_with(&prefix))
             .map(|entry| entry.path())
+    }
+}
+
+/// Reads a series while it grows.
+pub struct Tail {
+    series: Series,
+    offsets: HashMap<PathBuf, u64>,
+}
+
+impl Tail {
+    pub fn new(series: Series) -> Self {
+        Self { series, offsets: HashMap::new() }
+    }
+
+    /// The attempts that are new since the last call. A journal's last line waits until it is whole.
+    pub fn news(&mut self, folder: &Path) -> Vec<Attempt> {
+        let mut news = Vec::new();
+        for path in self.series.files(folder) {
+            let mut file = File::open(&path).expect("open a journal");
+            let (offset, mut text) = (self.offsets.entry(path).or_default(), String::new());
+            file.seek(SeekFrom::Start(*offset)).expect("seek in a journal");
+            file.read_to_string(&mut text).expect("read a journal");
+            let mut end = *offset;
+            for line in text.split_inclusive('\n') {
+                end += line.len() as u64;
+                if let Ok(attempt) = serde_json::from_str(line) {
+                    news.push(attempt);
+                    *offset = end;
+                }
+            }
+        }
+        news
     }
 }
 

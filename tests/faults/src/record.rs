@@ -3,9 +3,10 @@
 use std::{ops::Range, process::ExitStatus};
 
 use crate::{
-    journal::{Attempt, Series, Time},
+    journal::{Attempt, ProcessId, Series, Time},
     schedule::Kind,
     traffic::Label,
+    walk::Event,
 };
 
 #[derive(Default)]
@@ -14,6 +15,8 @@ pub struct Record {
     /// From the first message to the end of the last fault.
     pub span: Range<Time>,
     pub faults: Vec<(Time, Kind)>,
+    /// The faults of a run with partitions.
+    pub changes: Vec<Change>,
     pub outages: Vec<Outage>,
     pub disconnections: Vec<Disconnection>,
     /// Every process that was started, by its id.
@@ -28,8 +31,27 @@ pub struct Record {
 
 impl Record {
     pub fn member_of(&self, call: &Attempt) -> &str {
-        &self.lives[call.process.expect("only the fleet calls listeners")].member
+        &self.lives[call.process.expect("an attempt of the fleet")].member
     }
+
+    /// The times in which the process that made an attempt may have lost a connection.
+    pub fn disconnections_of(&self, attempt: &Attempt) -> impl Iterator<Item = &Range<Time>> {
+        let own = self.member_of(attempt);
+        (self.disconnections.iter())
+            .filter(move |lost| lost.member.as_ref().is_none_or(|member| member == own))
+            .map(|lost| &lost.span)
+    }
+}
+
+/// Something after which the replicas must share the partitions evenly.
+pub struct Change {
+    pub event: Event,
+    /// From just before it until the run last looked at the shares.
+    pub span: Range<Time>,
+    /// The replicas that it stopped or killed.
+    pub ended: Vec<ProcessId>,
+    /// The replicas that should be at work after it.
+    pub live: Vec<ProcessId>,
 }
 
 /// A time in which a flow could not be served, for a reason that the probe does not meet.

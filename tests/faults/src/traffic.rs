@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::partitions::{self, PARTITIONED};
+
 /// Has a single active consumer and `order_by`, so the order of a key holds across replicas.
 pub const ORDERED: &str = "ordered";
 /// Every replica competes for it, so one that has gone deaf shows as a silence in its journal.
@@ -26,16 +28,21 @@ pub fn held_by_one() -> impl Iterator<Item = &'static str> {
 pub const KEYS: u64 = 33;
 /// All of [`SERIAL`] is one key, which gets twice the share of the others.
 const SERIAL_KEY: u64 = KEYS - 1;
-/// The numbers from here on go to the quiet queues in turn.
+/// The numbers from here to [`partitions::FIRST`] go to the quiet queues in turn.
 pub const FIRST_QUIET: u64 = 1_000_000_000_000;
 
 /// Messages of one queue and one key must keep their order. A busy key is also its first number.
 pub fn key(number: u64) -> u64 {
-    if number >= FIRST_QUIET { 0 } else { (number % (KEYS + 1)).min(SERIAL_KEY) }
+    match number {
+        partitions::FIRST.. => partitions::key(number),
+        FIRST_QUIET.. => 0,
+        _ => (number % (KEYS + 1)).min(SERIAL_KEY),
+    }
 }
 
 pub fn queue(number: u64) -> &'static str {
     match key(number) {
+        _ if number >= partitions::FIRST => PARTITIONED,
         _ if number >= FIRST_QUIET => QUIET[(number % 2) as usize],
         SERIAL_KEY => SERIAL,
         key => [ORDERED, SHARED][key as usize % 2],

@@ -5,9 +5,11 @@ use std::ops::Range;
 use super::Evidence;
 use crate::{
     fleet,
-    journal::{Attempt, Outcome, Time},
-    record::{Life, Record},
+    journal::{Attempt, Outcome, ProcessId, Time},
+    partitions,
+    record::{Change, Life, Record},
     traffic::{Fate, Label},
+    walk::Event,
 };
 
 /// Processes 0 and 1, of replicas 0 and 1.
@@ -26,6 +28,17 @@ pub(super) fn attempt(number: u64, span: Range<Time>) -> Attempt {
 /// Successes of process 0, one after another.
 pub(super) fn in_turn(numbers: &[u64]) -> Vec<Attempt> {
     (0..).zip(numbers).map(|(turn, &number)| attempt(number, 2 * turn..2 * turn + 1)).collect()
+}
+
+/// A short success in a partition.
+pub(super) fn call_in(partition: usize, process: ProcessId, time: Time) -> Attempt {
+    let number = (partitions::FIRST..).find(|&number| partitions::of(number) == partition);
+    Attempt { process: Some(process), ..attempt(number.expect("a partition"), time..time + 1) }
+}
+
+/// It ends process 0, and leaves process 1.
+pub(super) fn change(event: Event, span: Range<Time>) -> Change {
+    Change { event, span, ended: vec![0], live: vec![1] }
 }
 
 /// A killer's call in process 0.

@@ -1,12 +1,15 @@
 //! Judges a run by its journals and by what the independent client saw.
 
+mod balance;
 mod liveness;
 mod loss;
 #[cfg(test)]
 mod made_up;
 mod memory;
+mod moves;
 mod order;
 mod parking;
+mod repeats;
 mod resources;
 mod resumption;
 
@@ -19,6 +22,7 @@ use std::{
 use crate::{
     fleet::{self, PUBLISHER, SURVIVOR},
     journal::{Attempt, Outcome, Series, Time},
+    partitions::{self, PARTITIONED},
     record::Record,
     traffic::{ORDERED, QUEUES, QUIET_SERIAL, SERIAL},
 };
@@ -54,7 +58,7 @@ pub fn audit(record: Record, folder: &Path) -> Report {
         |series: fn(&str) -> Series| QUEUES.map(|queue| series(queue).attempts(folder)).concat();
     let (sends, calls) = (of_all_queues(Series::sends), of_all_queues(Series::calls));
     let evidence = Evidence { record, sends, calls };
-    let Evidence { record, calls, .. } = &evidence;
+    let record = &evidence.record;
     let survivor = fleet::replica(SURVIVOR);
     let samples =
         [PUBLISHER, &survivor].map(|name| (name, Series::samples().by(name).entries(folder)));
@@ -72,15 +76,42 @@ pub fn audit(record: Record, folder: &Path) -> Report {
         resources::check(&samples),
         liveness::check(&evidence),
     ];
+    let summary =
+        format!("{} replicas, {}", record.replicas, troubles(record.faults.len(), &evidence));
+    Report { summary, checks }
+}
+
+pub fn partitions(record: Record, folder: &Path) -> Report {
+    let [sends, calls] =
+        [Series::sends, Series::calls].map(|series| series(PARTITIONED).attempts(folder));
+    let evidence = Evidence { record, sends, calls };
+    let checks = vec![
+        loss::check(&evidence),
+        parking::healthy(&evidence),
+        order::check(&[PARTITIONED], &evidence),
+        repeats::check(&evidence),
+        balance::check(&evidence),
+        moves::check(&evidence),
+        liveness::check(&evidence),
+    ];
+    let changes = &evidence.record.changes;
+    let sizes: BTreeSet<_> = changes.iter().map(|change| change.live.len()).collect();
+    let faults = changes.iter().filter(|change| change.event.is_fault()).count();
     let summary = format!(
-        "{} replicas, {} faults in {:.0} s, and {} listener errors and {} panics",
-        record.replicas,
-        record.faults.len(),
+        "{} partitions, {sizes:?} replicas, {}",
+        partitions::COUNT,
+        troubles(faults, &evidence)
+    );
+    Report { summary, checks }
+}
+
+fn troubles(faults: usize, Evidence { record, calls, .. }: &Evidence) -> String {
+    format!(
+        "{faults} faults in {:.0} s, and {} listener errors and {} panics",
         seconds(record.span.end - record.span.start),
         with(Outcome::Failed, calls).count(),
         with(Outcome::Panicked, calls).count(),
-    );
-    Report { summary, checks }
+    )
 }
 
 fn with(outcome: Outcome, attempts: &[Attempt]) -> impl Iterator<Item = &Attempt> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::{Check, Evidence, examples, numbers};
 use crate::{
     journal::{Attempt, Outcome},
-    record::{Disconnection, Record},
+    record::Record,
     traffic::{self, key},
 };
 
@@ -74,11 +74,7 @@ fn overlaps<'a>(calls: &[&'a Attempt]) -> Vec<[&'a Attempt; 2]> {
 /// since it ends the calls before it ends the connection.
 fn is_excused(pair: [&Attempt; 2], record: &Record) -> bool {
     let was_cut_off = |call: &Attempt| {
-        record.disconnections.iter().any(|Disconnection { member, span }| {
-            member.as_ref().is_none_or(|member| member == record.member_of(call))
-                && call.began < span.end
-                && span.start < call.ended
-        })
+        record.disconnections_of(call).any(|span| call.began < span.end && span.start < call.ended)
     };
     pair[0].process != pair[1].process && pair.into_iter().any(was_cut_off)
 }
@@ -92,6 +88,7 @@ mod tests {
         audit::made_up::{attempt, in_turn, two_replicas},
         fleet,
         journal::Time,
+        record::Disconnection,
         traffic::{ORDERED, SERIAL},
     };
 

@@ -37,6 +37,8 @@ impl Member {
             .arg(format!("--faults={}", options.faults))
             .arg(format!("--replicas={}", options.replicas))
             .args(options.ack_on_receipt.then_some("--ack-on-receipt"))
+            .args(options.partitions.then_some("--partitions"))
+            .args(options.competing.then_some("--competing"))
             .arg(if self.role == Role::Publisher { "publisher" } else { "replica" })
             .args([&self.name, &id.to_string(), &urls.join(",")])
             .arg(folder)

@@ -20,7 +20,7 @@ use self::{
 };
 use crate::{
     Options,
-    journal::Series,
+    journal::{ProcessId, Series},
     programs::{Instruction, Notice},
     record::{Life, Signal},
     traffic::{BUSY, ORDERED, SERIAL, SHARED},
@@ -102,9 +102,13 @@ impl<'a> Fleet<'a> {
 
     /// A member's newest process. An older one may still be stopping.
     fn current(&self, index: usize) -> RefMut<'_, Process> {
-        RefMut::map(self.processes.borrow_mut(), |processes| {
-            processes.iter_mut().rfind(|process| process.index == index).expect("a started member")
-        })
+        let id = self.current_id(index);
+        RefMut::map(self.processes.borrow_mut(), |processes| &mut processes[id])
+    }
+
+    pub fn current_id(&self, index: usize) -> ProcessId {
+        let processes = self.processes.borrow();
+        processes.iter().rposition(|process| process.index == index).expect("a started member")
     }
 
     pub fn tell(&self, index: usize, instruction: Instruction) {

@@ -2,6 +2,8 @@
 
 use std::{convert::Infallible, io, process, thread, time::Duration};
 
+use futures::FutureExt;
+use rabbit_listener::shutdown_signal;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
@@ -36,6 +38,15 @@ impl Notice {
     pub fn give(self) {
         println!("{}", serde_json::to_string(&self).expect("plain data"));
     }
+}
+
+/// Gives [`Notice::Ready`]. The result ends at SIGTERM.
+pub fn ready_until_stopped() -> impl Future<Output = ()> + Clone {
+    // The first poll installs the handler.
+    let stop = shutdown_signal().shared();
+    stop.clone().now_or_never();
+    Notice::Ready.give();
+    stop
 }
 
 pub struct Instructions(mpsc::UnboundedReceiver<Instruction>);

@@ -15,7 +15,8 @@ use rabbit_listener::{Delivery, Failure, MessageListener, async_trait};
 use super::{Post, control::Notice, sampling};
 use crate::{
     journal::{Journal, Outcome, Series, Time, micros, now},
-    traffic::{Fate, Label, QUEUES},
+    partitions::{self, PARTITIONED},
+    traffic::{self, Fate, Label},
 };
 
 #[derive(Clone)]
@@ -26,9 +27,10 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(post: &Post) -> Self {
+    pub fn new(post: &Post, queues: &[&'static str]) -> Self {
+        let calls = queues.iter().map(|&queue| (queue, post.journal(Series::calls(queue))));
         Self {
-            calls: Arc::new(QUEUES.map(|queue| (queue, post.journal(Series::calls(queue)))).into()),
+            calls: Arc::new(calls.collect()),
             peaks: Arc::new(post.journal(Series::peaks())),
             least_micros: Arc::default(),
         }
@@ -36,6 +38,15 @@ impl Listener {
 
     pub fn slow_down(&self, least: Duration) {
         self.least_micros.store(micros(least), Relaxed);
+    }
+
+    fn journal(&self, queue: &str, Label { number, .. }: Label) -> &Journal {
+        if traffic::queue(number) != PARTITIONED {
+            return &self.calls[queue];
+        }
+        // The audit takes the partition from the number. This panic gets a stray message parked.
+        assert_eq!(queue, partitions::queue(partitions::of(number)), "the queue of {number}");
+        &self.calls[PARTITIONED]
     }
 
     fn duration(&self, Label { number, fate }: Label, outcome: Outcome) -> Duration {
@@ -55,7 +66,7 @@ impl Listener {
 impl MessageListener for Listener {
     async fn on_message(&self, delivery: &Delivery) -> Result<(), Failure> {
         let Some(label) = Label::of(delivery.body()) else { return Ok(()) };
-        let call = Call::begin(&self.calls[delivery.queue()], label);
+        let call = Call::begin(self.journal(delivery.queue(), label), label);
         let (outcome, result) = match (label.fate, delivery.attempt() == 1) {
             (Fate::FailsOnce, true) => (Outcome::Failed, Err(Failure::retry("as planned"))),
             (Fate::FailsPermanently, _) => (Outcome::Failed, Err(Failure::permanent("as planned"))),

@@ -2,9 +2,11 @@
 
 mod control;
 mod listener;
+mod partitioned;
 mod publisher;
 mod replica;
 mod sampling;
+mod sending;
 
 use std::{fs::File, path::PathBuf};
 
@@ -52,6 +54,9 @@ impl Program {
         tokio::spawn(sampling::keep_sampling(post.journal(Series::samples()), peaks()));
         match &self {
             Self::Publisher(post) => publisher::run(&broker, post, options, instructions).await,
+            Self::Replica(post) if options.partitions => {
+                partitioned::run(&broker, post, options).await;
+            }
             Self::Replica(post) => replica::run(&broker, post, options, instructions).await,
         }
         broker.close().await;

@@ -9,38 +9,33 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{
     Post,
     control::{Instruction, Instructions, Notice},
+    sending::Plan,
 };
 use crate::{
     Options,
     journal::{Journal, Outcome, Series, now},
-    schedule,
-    traffic::{self, Fate, KEYS, Label},
+    traffic::{self, Fate, Label},
 };
 
 /// The most that one key sends at once, when it has fallen behind.
 const BATCH: usize = 32;
 /// The same, for messages that the run has asked for, which may be large.
 const SMALL_BATCH: usize = 4;
-/// Any slower, and a pause between two messages could pass for an outage.
-const LEAST_RATE: f64 = 100.0;
-const LEAST_RATE_PER_REPLICA: f64 = 12.0;
 
 /// Runs until it has had SIGTERM and has sent the least number of messages.
 pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: Instructions) {
-    let planned = schedule::length(&schedule::plan(options));
-    let rate = (options.messages as f64 / planned.as_secs_f64())
-        .max(LEAST_RATE)
-        .max(LEAST_RATE_PER_REPLICA * f64::from(options.replicas));
+    let Plan { first, rate, routes } =
+        if options.partitions { Plan::of_partitions(options) } else { Plan::of_queues(options) };
     let (publisher, stop, start) = (broker.publisher(), shutdown_signal().shared(), Instant::now());
-    let due = |number: u64| start + Duration::from_secs_f64(number as f64 / rate);
-    let asked_for = vec![RefCell::new(VecDeque::<Fate>::new()); KEYS as usize];
+    let due = |number: u64| start + Duration::from_secs_f64((number - first) as f64 / rate);
+    let asked_for = vec![RefCell::new(VecDeque::<Fate>::new()); routes.len()];
 
     let send_key = async |key: u64| {
-        let (queue, fates) = (traffic::queue(key), &asked_for[key as usize]);
-        let journal = post.journal(Series::sends(queue));
-        let mut numbers = (0..).filter(|&number| traffic::key(number) == key).peekable();
+        let (route, fates) = (&routes[key as usize], &asked_for[key as usize]);
+        let journal = post.journal(Series::sends(traffic::queue(first + key)));
+        let mut numbers = (first..).filter(|&number| traffic::key(number) == key).peekable();
         while let Some(&next) = numbers.peek() {
-            if stop.clone().now_or_never().is_some() && next >= options.messages {
+            if stop.clone().now_or_never().is_some() && next - first >= options.messages {
                 return;
             }
             sleep_until(due(next)).await;
@@ -49,9 +44,9 @@ pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: I
             let batch = batch.take(size).map(|number| {
                 let fate = fates.borrow_mut().pop_front();
                 let label = Label { number, fate: fate.unwrap_or(Fate::of(number, options.seed)) };
-                (label, Message::bytes(label.body()))
+                (label, route.message(label))
             });
-            send(&publisher, queue, batch.collect(), &journal).await;
+            send(&publisher, &route.destination, batch.collect(), &journal).await;
         }
     };
     let obey = instructions.obey(async |instruction| match instruction {
@@ -62,7 +57,7 @@ pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: I
     });
     Notice::Ready.give();
     tokio::select! {
-        _ = join_all((0..KEYS).map(send_key)) => {}
+        _ = join_all((0..routes.len() as u64).map(send_key)) => {}
         never = obey => match never {},
     }
 }
@@ -70,14 +65,14 @@ pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: I
 /// Sends what failed again, as an application would, until all is confirmed.
 async fn send(
     publisher: &Publisher,
-    queue: &str,
+    destination: &Destination,
     mut batch: Vec<(Label, Message)>,
     journal: &Journal,
 ) {
     while !batch.is_empty() {
         let (labels, messages): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
         let began = now();
-        let results = publisher.send_all(Destination::queue(queue), messages).await;
+        let results = publisher.send_all(destination.clone(), messages).await;
         for (label, result) in labels.into_iter().zip(results) {
             journal.note(
                 label,

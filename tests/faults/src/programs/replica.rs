@@ -1,26 +1,23 @@
 //! One replica of a service that consumes every queue.
 
-use futures::{
-    FutureExt,
-    future::{join_all, try_join_all},
-};
-use rabbit_listener::{AckMode, Broker, ListenerContainer, Queue, shutdown_signal};
+use futures::future::{join_all, try_join_all};
+use rabbit_listener::{AckMode, Broker, ListenerContainer, Queue};
 
 use super::{
     Post,
-    control::{Instruction, Instructions, Notice},
+    control::{Instruction, Instructions, ready_until_stopped},
     listener::Listener,
 };
 use crate::{
     Options,
-    traffic::{self, Label, ORDERED, QUIET_SERIAL, QUIET_SHARED, SERIAL, SHARED},
+    traffic::{self, Label, ORDERED, QUEUES, QUIET_SERIAL, QUIET_SHARED, SERIAL, SHARED},
 };
 
 /// Is in the name of each connection that consumes.
 pub const CONTAINER: &str = "numbers";
 
 pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: Instructions) {
-    let listener = Listener::new(post);
+    let listener = Listener::new(post, &QUEUES);
     let builder = |name: &str| {
         ListenerContainer::builder(broker)
             .name(format!("{CONTAINER}-{name}"))
@@ -51,10 +48,7 @@ pub async fn run(broker: &Broker, post: &Post, options: Options, instructions: I
         Instruction::SlowDown(least) => listener.slow_down(least),
         Instruction::Send { .. } => unreachable!("{instruction:?} is for the publisher"),
     });
-    // The first poll installs the handler.
-    let stop = shutdown_signal().shared();
-    stop.clone().now_or_never();
-    Notice::Ready.give();
+    let stop = ready_until_stopped();
     tokio::select! {
         stopped = try_join_all(containers.map(|container| container.run_until(stop.clone()))) => {
             stopped.expect("stop the containers");

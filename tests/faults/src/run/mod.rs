@@ -3,6 +3,7 @@
 mod messages;
 mod network;
 mod nodes;
+mod partitions;
 mod replicas;
 mod wind_down;
 
@@ -11,6 +12,7 @@ use std::{path::Path, time::Duration};
 use harness::Cluster;
 use tokio::time::{Instant, sleep, sleep_until};
 
+pub use self::partitions::partitions;
 use crate::{
     Options,
     fleet::{self, Fleet},
@@ -31,19 +33,23 @@ struct Run<'a> {
     fleet: &'a Fleet<'a>,
     cluster: &'a Cluster,
     folder: &'a Path,
+    queues: Vec<String>,
+    parking_queues: Vec<String>,
     record: Record,
 }
 
 pub async fn run(options: Options, folder: &Path) -> Record {
     let cluster = Cluster::start(NODES).await;
+    let queues = Vec::from(QUEUES.map(str::to_owned));
+    let parking_queues: Vec<_> = queues.iter().map(|queue| parking_queue(queue)).collect();
     // RabbitMQ can lose a quorum queue that is declared a moment before all nodes are killed, as
     // one made at first need could be.
-    for queue in parking_queues() {
-        cluster.declare_quorum(&queue).await;
+    for queue in &parking_queues {
+        cluster.declare_quorum(queue).await;
     }
     let fleet = Fleet::new(&cluster, folder, options);
     let record = Record { replicas: options.replicas.into(), ..Record::default() };
-    let mut run = Run { fleet: &fleet, cluster: &cluster, folder, record };
+    let mut run = Run { fleet: &fleet, cluster: &cluster, folder, queues, parking_queues, record };
     let whole_run = async {
         run.start_fleet().await.expect("start the fleet");
         let probes = probe::start(&cluster, folder);
@@ -53,7 +59,7 @@ pub async fn run(options: Options, folder: &Path) -> Record {
         run.record.span = began..now();
         drop((probes, quiet));
         run.record.incidents.extend(outcome.err());
-        run.wind_down().await;
+        run.wind_down(&Vec::from_iter(fleet.replicas())).await;
     };
     tokio::select! {
         () = whole_run => {}
@@ -135,8 +141,8 @@ impl Run<'_> {
 
     /// Moves what the parking queues hold into the record.
     async fn collect_parked(&mut self) {
-        for queue in parking_queues() {
-            let copies = self.cluster.drain(&queue).await;
+        for queue in &self.parking_queues {
+            let copies = self.cluster.drain(queue).await;
             for copy in copies {
                 match Label::of(&copy.data) {
                     Some(label) => self.record.parked.push(label),
@@ -147,6 +153,6 @@ impl Run<'_> {
     }
 }
 
-fn parking_queues() -> [String; 5] {
-    QUEUES.map(|queue| format!("{queue}.dlq"))
+fn parking_queue(queue: &str) -> String {
+    format!("{queue}.dlq")
 }
