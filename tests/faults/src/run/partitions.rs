@@ -80,10 +80,13 @@ impl Walk<'_> {
             );
             let due = start + walk::SLOT * index;
             let failed = |what| format!("after fault {index} ({event:?}), {what}");
-            self.take(event, due).await.map_err(failed)?;
+            let mut outcome = self.take(event, due).await.map_err(failed);
             if event == Event::KillNode {
-                self.take(Event::NodeReturns, due).await.map_err(failed)?;
+                // The node's return may mend what its death broke, and then the run can go on.
+                self.run.record.incidents.extend(outcome.err());
+                outcome = self.take(Event::NodeReturns, due).await.map_err(failed);
             }
+            outcome?;
         }
         Ok(())
     }
