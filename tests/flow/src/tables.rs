@@ -25,6 +25,12 @@ const COLUMNS: &str =
     "position BIGINT GENERATED ALWAYS AS IDENTITY, order_id BIGINT, customer BIGINT";
 /// How the order service knows a request that it has already committed.
 const REQUESTS: &str = "CREATE TABLE requests (id BIGINT PRIMARY KEY)";
+/// An order draws its position as the last step of its commit.
+const COMMIT_ORDER: &str = "
+    CREATE FUNCTION committing() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
+    BEGIN UPDATE orders SET position = DEFAULT WHERE ctid = NEW.ctid; RETURN NULL; END $$;
+    CREATE CONSTRAINT TRIGGER committing AFTER INSERT ON orders INITIALLY DEFERRED
+    FOR EACH ROW EXECUTE FUNCTION committing()";
 
 #[derive(Clone, Copy)]
 pub struct Row {
@@ -45,8 +51,9 @@ impl Tables {
         }
         let steps =
             STEPS.map(|step| (step.service, format!("CREATE TABLE {} ({COLUMNS})", step.table)));
-        for (service, sql) in steps.into_iter().chain([(Service::Orders, REQUESTS.to_owned())]) {
-            sqlx::query(AssertSqlSafe(sql))
+        let more = [REQUESTS, COMMIT_ORDER].map(|sql| (Service::Orders, sql.to_owned()));
+        for (service, sql) in steps.into_iter().chain(more) {
+            sqlx::raw_sql(AssertSqlSafe(sql))
                 .execute(&pools[&service])
                 .await
                 .expect("create a table");

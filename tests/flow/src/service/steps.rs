@@ -46,8 +46,8 @@ pub async fn place(tx: &mut PgConnection, sender: &Sender, request: Request) -> 
     let timeout_id = sender.outbox.send_after(tx, TIMEOUT, timeouts, timeout).await?;
     let order = Order { id: request.id, customer: request.customer, timeout_id };
     sender.send(tx, Service::Payments, &order).await?;
-    // Only the send makes a customer's racing requests take turns, so the row comes after it and
-    // has its position in commit order. A lock of our own would do the outbox's work for it.
+    // Only the send makes a customer's racing requests take turns at their commits, so the row comes
+    // after it. A lock of our own would do the outbox's work for it.
     Ok(record(tx, ORDERS, &order).await?)
 }
 
