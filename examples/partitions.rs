@@ -37,7 +37,6 @@ async fn main() -> Result<(), Error> {
         if let Some(container) = running.remove(&name) {
             println!("{name} stops");
             container.stop().await;
-            tokio::time::sleep(Duration::from_secs(2)).await;
         } else {
             println!("{name} starts");
             let container = ListenerContainer::builder(&broker)
@@ -48,6 +47,7 @@ async fn main() -> Result<(), Error> {
             running.insert(name, container.start().await?);
         }
 
+        tokio::time::sleep(Duration::from_secs(3)).await;
         let mut shares = BTreeMap::<char, BTreeSet<u8>>::new();
         for customer in 0..CUSTOMERS {
             let deposit = Message::text("deposit").with_key(format!("customer-{customer}"));

@@ -243,7 +243,7 @@ async fn open(
             backoff.pause().await;
         }
     }
-    BlockingQueueConsumer::open(&status, capacity).await
+    BlockingQueueConsumer::open(Arc::clone(&status.context), &status.cancelled, capacity).await
 }
 
 /// Waking early does no harm, so a timer that is set for sooner is left as it is.

@@ -6,7 +6,7 @@ use futures::{FutureExt, future::BoxFuture};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{QueueContext, Status};
+use super::QueueContext;
 use crate::{
     Error, ErrorKind,
     amqp::{Channel, ChannelEvent, ConsumeOptions, Inbound, Inbox, Spilled},
@@ -29,7 +29,6 @@ pub(super) struct BlockingQueueConsumer {
     context: Arc<QueueContext>,
     channel: Arc<Channel>,
     queue: QueueFacts,
-    priority: i32,
     source: Arc<Source>,
     buffer: Inbox,
     /// Taken from the buffer by `wait`, for `next_message`.
@@ -46,8 +45,11 @@ pub(super) struct BlockingQueueConsumer {
 
 impl BlockingQueueConsumer {
     /// Declares what the queue needs, and opens a channel with room for `capacity` deliveries.
-    pub(super) async fn open(status: &Status, capacity: usize) -> Result<Self, Error> {
-        let context = Arc::clone(&status.context);
+    pub(super) async fn open(
+        context: Arc<QueueContext>,
+        cancelled: &CancellationToken,
+        capacity: usize,
+    ) -> Result<Self, Error> {
         let mut queue = context.declare().await?;
         let (mut channel, mut buffer) = context.link.channel(capacity).await?;
         let mut early = None;
@@ -79,7 +81,7 @@ impl BlockingQueueConsumer {
             cancelled: if context.container.consumer.finish_buffered {
                 CancellationToken::new()
             } else {
-                status.cancelled.child_token()
+                cancelled.child_token()
             },
             lost: CancellationToken::new(),
             manual_ack: context.container.rules.ack_mode == AckMode::Manual,
@@ -88,7 +90,6 @@ impl BlockingQueueConsumer {
             context,
             channel: Arc::new(channel),
             queue,
-            priority: status.priority,
             source,
             buffer,
             early,
@@ -176,8 +177,8 @@ impl BlockingQueueConsumer {
     pub(super) fn request(&mut self, request: Request) {
         self.closing = matches!(request, Request::Close { .. });
         let (context, channel) = (Arc::clone(&self.context), Arc::clone(&self.channel));
-        let (queue, priority) = (self.queue, self.priority);
-        let answer = async move { ask(&context, &channel, queue, priority, request).await };
+        let queue = self.queue;
+        let answer = async move { ask(&context, &channel, queue, request).await };
         self.request = Some(answer.map(|reply| reply.map(Event::Replied)).boxed());
     }
 
@@ -203,7 +204,6 @@ async fn ask(
     context: &QueueContext,
     channel: &Channel,
     facts: QueueFacts,
-    priority: i32,
     request: Request,
 ) -> Result<Reply, Error> {
     let (container, queue) = (&context.container, context.queue.name());
@@ -225,7 +225,7 @@ async fn ask(
                 number: consumer,
                 prefetch: Some(prefetch),
                 exclusive: container.rules.exclusive,
-                priority,
+                priority: container.consumer.priority,
                 timeout: in_order.then_some(i32::MAX as u32),
                 quorum: facts.quorum,
             };

@@ -34,8 +34,6 @@ pub(crate) struct Status {
     pub(crate) context: Arc<QueueContext>,
     /// Tells the calls that their time is running out: at a stop or a pause, but not at a shrink.
     pub(crate) cancelled: CancellationToken,
-    /// Of its consumers. A new priority takes a new worker.
-    pub(super) priority: i32,
     phase: Mutex<Phase>,
     pub(super) stalls: Stalls,
     /// The worker's task has ended.
@@ -59,11 +57,10 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(crate) fn new(context: &Arc<QueueContext>, priority: i32) -> Arc<Self> {
+    pub(crate) fn new(context: &Arc<QueueContext>) -> Arc<Self> {
         Arc::new(Self {
             context: Arc::clone(context),
             cancelled: context.stopping.child_token(),
-            priority,
             phase: Mutex::new(Phase::Starting),
             stalls: Stalls::default(),
             gone: false.into(),

@@ -1,8 +1,11 @@
 //! How replicas share partitions with no coordinator.
 //!
-//! Each replica holds a numbered seat, and subscribes to every partition with a priority from a
-//! fixed table. The broker gives a partition to the highest priority, once its former consumer holds
-//! nothing. So seats decide only the balance, and never the order. The table is a stored format.
+//! Each replica holds a numbered seat, sees which others are taken, and subscribes to the partitions
+//! that a fixed table then gives it. The broker lets a new consumer start only when the former one
+//! has left. So seats decide only the balance, and never the order. The table is a stored format.
+//!
+//! Consumer priorities could make the broker do the moving. But on RabbitMQ 4.3, a consumer that dies
+//! while it is outranked stays in the queue, and later takes its messages for good.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -34,25 +37,12 @@ impl Claims {
         Self(claims)
     }
 
-    /// What each partition is to a replica.
-    pub(crate) fn roles(&self, seating: &Seating) -> impl Iterator<Item = Role> {
-        self.0.iter().map(|seats| Role {
-            priority: if seating.is_seated() && seats.contains(&seating.seat) {
-                seating.seat as i32 + 1
-            } else {
-                0
-            },
-            assigned: seats.iter().rfind(|seat| seating.taken.contains(seat))
-                == Some(&seating.seat),
-        })
+    /// For each partition, whether it is this replica's.
+    pub(crate) fn share(&self, seating: &Seating) -> impl Iterator<Item = bool> {
+        let (place, replicas) = (seating.place(), seating.taken.len());
+        let owner = move |seats: &Vec<usize>| seats.iter().copied().rfind(|&seat| seat < replicas);
+        self.0.iter().map(move |seats| place.is_some() && owner(seats) == place)
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Role {
-    pub(crate) priority: i32,
-    /// No replica is known to outrank this one.
-    pub(crate) assigned: bool,
 }
 
 /// A replica's seat, and those that it last found taken.
@@ -61,6 +51,8 @@ pub(crate) struct Seating {
     pub(crate) seat: usize,
     /// With its own, if it has one.
     pub(crate) taken: BTreeSet<usize>,
+    /// Those that nobody has and nobody can take, since their node is down.
+    pub(crate) unreachable: BTreeSet<usize>,
 }
 
 impl Seating {
@@ -77,16 +69,26 @@ impl Seating {
     /// moves after an outage.
     pub(crate) fn vacancies(&self) -> impl Iterator<Item = usize> {
         let others = (0..).filter(|&seat| seat != self.seat);
-        [self.seat].into_iter().chain(others).filter(|seat| !self.taken.contains(seat))
+        [self.seat].into_iter().chain(others).filter(|&seat| self.is_vacant(seat))
     }
 
-    /// The seat to move to. Shares are even when N replicas have the first N seats, so those beyond
-    /// fill the gaps, each a different one.
-    pub(crate) fn better_seat(&self) -> Option<usize> {
+    fn is_vacant(&self, seat: usize) -> bool {
+        !self.taken.contains(&seat) && !self.unreachable.contains(&seat)
+    }
+
+    /// The seat whose share it has. N replicas have those of the first N seats, so the ones beyond
+    /// stand in for the gaps, each for a different one.
+    fn place(&self) -> Option<usize> {
         let replicas = self.taken.len();
-        let beyond = self.taken.range(replicas..);
         let gaps = (0..replicas).filter(|seat| !self.taken.contains(seat));
-        beyond.zip(gaps).find_map(|(&seat, gap)| (seat == self.seat).then_some(gap))
+        let mut stand_ins = self.taken.range(replicas..).zip(gaps);
+        let gap = stand_ins.find_map(|(&seat, gap)| (seat == self.seat).then_some(gap));
+        gap.or(self.is_seated().then_some(self.seat))
+    }
+
+    /// The seat to move to, so that a newcomer does not take its share.
+    pub(crate) fn better_seat(&self) -> Option<usize> {
+        self.place().filter(|&place| self.is_vacant(place))
     }
 
     pub(crate) fn is_seated(&self) -> bool {
@@ -105,36 +107,32 @@ mod tests {
 
     use super::*;
 
-    fn roles(claims: &Claims, seat: usize, taken: &BTreeSet<usize>) -> Vec<Role> {
-        claims.roles(&Seating { seat, taken: taken.clone() }).collect()
+    fn seating(seat: usize, taken: &BTreeSet<usize>) -> Seating {
+        Seating { seat, taken: taken.clone(), ..Seating::default() }
     }
 
-    /// By the broker's rule.
     fn owners(claims: &Claims, taken: &BTreeSet<usize>) -> Vec<usize> {
-        let all: Vec<_> = taken.iter().map(|&seat| (seat, roles(claims, seat, taken))).collect();
-        let owner = |partition: usize| {
-            let (seat, roles) = all.iter().max_by_key(|(_, it)| it[partition].priority).unwrap();
-            let assigned = all.iter().filter(|(_, roles)| roles[partition].assigned).count();
-            assert!(roles[partition].assigned && assigned == 1);
-            *seat
-        };
-        (0..claims.0.len()).map(owner).collect()
+        let mut owners = vec![None; claims.0.len()];
+        for &seat in taken {
+            for (owner, assigned) in owners.iter_mut().zip(claims.share(&seating(seat, taken))) {
+                assert!(!assigned || owner.replace(seat).is_none());
+            }
+        }
+        owners.into_iter().map(Option::unwrap).collect()
     }
 
     #[test]
     fn the_table_is_the_documented_one() {
-        let claims = Claims::new(6);
-        let row =
-            |seat| roles(&claims, seat, &[seat].into()).iter().map(|it| it.priority).collect();
-        let table: [Vec<_>; 7] = std::array::from_fn(row);
+        let table: [_; 7] =
+            std::array::from_fn(|last| owners(&Claims::new(6), &(0..=last).collect()));
         let expected = [
-            [1, 1, 1, 1, 1, 1],
-            [0, 0, 0, 2, 2, 2],
-            [0, 0, 3, 3, 0, 0],
-            [0, 4, 0, 0, 0, 0],
-            [0, 0, 0, 0, 5, 0],
-            [0, 0, 0, 6, 0, 0],
             [0, 0, 0, 0, 0, 0],
+            [0, 0, 0, 1, 1, 1],
+            [0, 0, 2, 2, 1, 1],
+            [0, 3, 2, 2, 1, 1],
+            [0, 3, 2, 2, 4, 1],
+            [0, 3, 2, 5, 4, 1],
+            [0, 3, 2, 5, 4, 1],
         ];
         assert_eq!(table, expected);
     }
@@ -157,9 +155,12 @@ mod tests {
         }
 
         #[test]
-        fn one_round_of_moves_fills_every_gap(taken in btree_set(0..30_usize, 1..20)) {
-            let next = |&seat| Seating { seat, taken: taken.clone() }.better_seat().unwrap_or(seat);
-            let moved: BTreeSet<_> = taken.iter().map(next).collect();
+        fn one_round_of_moves_fills_every_gap_and_changes_no_share(
+            taken in btree_set(0..30_usize, 1..20),
+        ) {
+            let next = |&seat: &usize| seating(seat, &taken).better_seat().unwrap_or(seat);
+            let (moved, claims) = (taken.iter().map(next).collect(), Claims::new(24));
+            prop_assert!(owners(&claims, &taken).iter().map(next).eq(owners(&claims, &moved)));
             prop_assert!(moved.into_iter().eq(0..taken.len()));
             prop_assert!(taken.range(..taken.len()).all(|seat| next(seat) == *seat));
         }

@@ -29,8 +29,8 @@ impl QueueFacts {
         ensure!(
             self.quorum,
             Mismatch,
-            "partition {queue:?} must be a quorum queue; a classic queue's single active consumer \
-             does not give way to one with a higher priority"
+            "partition {queue:?} must be a quorum queue; a classic queue has one copy, so its keys \
+             would stop with its node"
         );
         ensure!(
             self.single_active != Some(false),

@@ -27,8 +27,8 @@ impl Link {
         ensure!(
             major >= 4,
             InvalidSettings,
-            "partitions need RabbitMQ 4.0 or later, where a single active consumer gives way to one \
-             with a higher priority; this is {major}.{minor}"
+            "partitions need RabbitMQ 4.0 or later, since an older quorum queue with no delivery \
+             limit reorders what a move returns; this is {major}.{minor}"
         );
         let Some(source) = &partitions.source else { return Ok(()) };
         let (exchange, queue) = (source.exchange(), source.count_queue());

@@ -8,7 +8,7 @@ use super::{LOOK_EVERY, Plan, Pool, Seat, Supervisor};
 use crate::{
     amqp::Channel,
     connection::Link,
-    protocol::Claims,
+    protocol::{Claims, Role},
     telemetry::LogLimit,
     util::{Backoff, lock},
 };
@@ -17,51 +17,63 @@ use crate::{
 const PASSING: Duration = Duration::from_secs(5);
 
 impl Supervisor {
-    /// Gives the pools their roles at once, so that no worker subscribes without one. The future
-    /// never ends.
-    pub(super) fn balance(&self, seat: Seat, link: &Link) -> impl Future {
+    /// Gives the pools their roles, before a start looks at whether they have subscribed.
+    pub(super) fn take_share(&self, seat: Seat) -> (Seat, Claims) {
         let claims = Claims::new(seat.partitions.queues.len());
-        self.assign(&claims, &seat);
-        futures::future::join(self.keep_seat(seat, claims), self.count_partitions(link))
+        self.assign(&claims, &seat, Role::None);
+        (seat, claims)
     }
 
-    fn assign(&self, claims: &Claims, seat: &Seat) {
-        let roles = claims.roles(&seat.seating);
-        let changed = self.change(|plan| {
-            let changes = pools(plan).zip(roles).map(|(pool, role)| (pool.assign(role), role));
-            let (changed, roles): (Vec<_>, Vec<_>) = changes.unzip();
-            changed.contains(&true).then_some(roles)
-        });
-        if let Some(roles) = changed {
-            let assigned: Vec<_> = (0..roles.len()).filter(|&it| roles[it].assigned).collect();
+    /// Ends when a stopping replica has left its seat.
+    pub(super) async fn balance(&self, (seat, claims): (Seat, Claims), link: &Link) {
+        tokio::select! {
+            () = self.keep_seat(seat, claims) => {}
+            () = self.count_partitions(link) => {}
+        }
+    }
+
+    /// `others` is its role in the partitions that are not its own.
+    fn assign(&self, claims: &Claims, seat: &Seat, others: Role) {
+        let (mut changed, share) = (false, claims.share(&seat.seating));
+        for (pool, own) in pools(&mut lock(&self.plan)).zip(share) {
+            changed |= pool.assign(if own { Role::Assigned } else { others });
+        }
+        if changed {
+            self.container.changed.notify_waiters();
+            let share = claims.share(&seat.seating).enumerate();
             tracing::info!(
                 group = seat.partitions.name(),
                 seat = seat.seating.seat,
                 replicas = seat.seating.taken.len(),
-                partitions = ?assigned,
+                partitions = ?Vec::from_iter(share.filter_map(|(number, own)| own.then_some(number))),
                 "this replica has a new share of the partitions"
             );
         }
     }
 
     async fn keep_seat(&self, mut seat: Seat, claims: Claims) {
-        let working = |plan: &Plan| !plan.paused && plan.run.iter().any(|run| !run.stopping);
+        let running = |plan: &Plan| plan.run.iter().any(|run| !run.stopping);
         let lines = LogLimit::new("balancing", Some(seat.partitions.name()));
         let (mut failing, mut pause) = (None, seat.seating.next_roll_call());
         loop {
-            tokio::select! {
-                () = sleep(pause) => {}
-                () = seat.lost() => {}
-                () = self.wait_for(|plan| (!working(plan)).then_some(())) => {
-                    seat.leave();
-                    self.assign(&claims, &seat);
-                    self.wait_for(|plan| working(plan).then_some(())).await;
+            let regular = tokio::select! {
+                () = sleep(pause) => true,
+                () = seat.news() => false,
+                () = self.wait_for(|plan| (plan.paused || !running(plan)).then_some(())) => {
+                    seat.leave().await;
+                    self.assign(&claims, &seat, Role::None);
+                    let end = |plan: &mut Plan| (!plan.paused || !running(plan)).then(|| running(plan));
+                    if !self.wait_for(end).await {
+                        return;
+                    }
+                    false
                 }
-            }
-            let before = seat.seating.clone();
-            let kept = seat.keep().await;
-            if seat.seating != before && seat.seating.is_seated() {
-                self.assign(&claims, &seat);
+            };
+            let mut kept = seat.keep().await;
+            if kept.is_ok() {
+                self.assign(&claims, &seat, Role::None);
+                // After news the others are calling the roll, and would count it in both seats.
+                kept = if regular { seat.move_down().await } else { kept };
             }
             let Err(error) = kept else {
                 (failing, pause) = (None, seat.seating.next_roll_call());
@@ -70,6 +82,7 @@ impl Supervisor {
             let (since, backoff) = failing.get_or_insert((Instant::now(), Backoff::default()));
             pause = backoff.next_pause();
             if since.elapsed() > PASSING {
+                self.assign(&claims, &seat, Role::Standby);
                 let cause = format!("the partitions are not being balanced; still trying: {error}");
                 if lines.admit_unless_repeated(&cause) {
                     tracing::warn!(group = seat.partitions.name(), "{cause}");

@@ -8,15 +8,18 @@ mod seat;
 use std::{
     collections::HashMap,
     ops::RangeInclusive,
-    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use futures::{StreamExt, future::select, stream::FuturesUnordered};
+use futures::{
+    StreamExt,
+    future::{Either, select},
+    stream::FuturesUnordered,
+};
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -33,6 +36,8 @@ use crate::{
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// What a replica whose workers have stopped gets to tell the others of its group.
+const LEAVING: Duration = Duration::from_millis(250);
 
 /// What the user wants, and the run that carries it out.
 pub(super) struct Plan {
@@ -115,11 +120,15 @@ impl Supervisor {
 
     /// Starts the task for a run that is in the plan.
     pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>, seat: Option<Seat>) {
-        let end = EndOfRun(Arc::clone(self));
+        let (end, share) = (EndOfRun(Arc::clone(self)), seat.map(|seat| self.take_share(seat)));
         self.container.broker.0.containers.spawn(async move {
-            match seat.map(|seat| end.0.balance(seat, &link)) {
-                Some(balancing) => _ = select(pin!(end.0.supervise()), Box::pin(balancing)).await,
-                None => end.0.supervise().await,
+            let supervising = Box::pin(end.0.supervise());
+            match share.map(|share| Box::pin(end.0.balance(share, &link))) {
+                Some(balancing) => match select(supervising, balancing).await {
+                    Either::Left(((), leaving)) => _ = timeout(LEAVING, leaving).await,
+                    Either::Right((_, supervising)) => supervising.await,
+                },
+                None => supervising.await,
             }
             link.close().await;
             drop(end);

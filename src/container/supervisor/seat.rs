@@ -18,6 +18,8 @@ use crate::{
 };
 
 const ANSWER: Duration = Duration::from_secs(3);
+/// The body of a message that tells a replica to call the roll now.
+const CHANGED: &str = "changed";
 /// More replicas than this are taken for a fault.
 const MOST_SEATS: usize = 4096;
 
@@ -50,30 +52,58 @@ impl Seat {
         Ok(seat)
     }
 
-    /// Takes a seat if it has none, and otherwise moves into a gap if it is the one to do so.
+    /// Takes a seat if it has none, and otherwise sees who else is there.
     pub(super) async fn keep(&mut self) -> Result<(), Error> {
-        if self.held.is_none() {
-            return self.sit_down().await;
+        // One roll call answers all the news that has come.
+        while let Some(event) = self.held.as_mut().and_then(|(_, inbox)| inbox.try_next()) {
+            self.held.take_if(|_| matches!(event, ChannelEvent::Cancelled));
         }
-        self.call_roll().await?;
+        self.held.take_if(|(channel, _)| channel.check().is_err());
+        if self.held.is_none() { self.sit_down().await } else { self.call_roll().await }
+    }
+
+    /// Moves into the gap whose share it has.
+    pub(super) async fn move_down(&mut self) -> Result<(), Error> {
         let former = self.seating.seat;
         if let Some(better) = self.seating.better_seat()
             && self.try_seat(better).await?
         {
-            self.seating.taken.remove(&former);
+            self.vacate(former).await;
         }
         Ok(())
     }
 
     /// It comes back as a newcomer, since the group may have shrunk by then.
-    pub(super) fn leave(&mut self) {
-        (self.held, self.seating) = Default::default();
+    pub(super) async fn leave(&mut self) {
+        if self.held.take().is_some() {
+            self.vacate(self.seating.seat).await;
+        }
+        self.seating = Seating::default();
     }
 
-    /// Discards the others' probes, until the seat is lost.
-    pub(super) async fn lost(&mut self) {
+    /// Tells the others, who would otherwise find out at their next roll call.
+    async fn vacate(&mut self, seat: usize) {
+        self.seating.taken.remove(&seat);
+        // The broker deletes it too, but perhaps only after the others have looked.
+        self.delete(&self.partitions.seat_name(seat)).await;
+        let others = self.seating.taken.iter().filter(|&&other| other != self.seating.seat);
+        join_all(others.map(|&other| self.send(other, Message::text(CHANGED)))).await;
+    }
+
+    /// It fails harmlessly if another replica has the queue by now.
+    async fn delete(&self, queue: &str) {
+        let delete = self.link.with_channel(async |channel| channel.delete_queue(queue).await);
+        let _ = timeout(ANSWER, delete).await;
+    }
+
+    /// Discards the others' probes, until one tells of a change or the seat is lost.
+    pub(super) async fn news(&mut self) {
         let Some((_, inbox)) = &mut self.held else { return std::future::pending().await };
-        while let Ok(ChannelEvent::Delivered(_)) = inbox.next().await {}
+        while let Ok(ChannelEvent::Delivered(inbound)) = inbox.next().await {
+            if !inbound.message.body.is_empty() {
+                return;
+            }
+        }
         self.held = None;
     }
 
@@ -81,7 +111,7 @@ impl Seat {
         match self.call_roll().await {
             Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(error),
             // A resource alarm must not keep it from working, so it tries each seat.
-            Err(_) => self.seating.taken.clear(),
+            Err(_) => self.seating = Seating { seat: self.seating.seat, ..Seating::default() },
             Ok(()) => {}
         }
         for seat in self.seating.clone().vacancies().take(MOST_SEATS) {
@@ -101,9 +131,12 @@ impl Seat {
         let (channel, inbox) = self.link.channel(Semaphore::MAX_PERMITS).await?;
         let failed = |error: Error| error.context(format_args!("cannot take seat {queue:?}"));
         match channel.declare_queue(queue, &properties).await {
-            // The second is for a queue whose node is down.
-            Err(error) if matches!(error.kind(), ErrorKind::InUse | ErrorKind::NotFound) => {
+            Err(error) if error.kind() == ErrorKind::InUse => {
                 self.seating.taken.insert(seat);
+                return Ok(false);
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.seating.unreachable.insert(seat);
                 return Ok(false);
             }
             declared => declared.map_err(failed)?,
@@ -111,7 +144,7 @@ impl Seat {
         let options = ConsumeOptions { queue, tag: &self.tag, ..Default::default() };
         if let Err(error) = channel.consume(options).await {
             // With no consumer it would last as long as the connection.
-            let _ = self.link.with_channel(async |other| other.delete_queue(queue).await).await;
+            self.delete(queue).await;
             return Err(failed(error));
         }
         self.held = Some((channel, inbox));
@@ -127,29 +160,31 @@ impl Seat {
             ensure!(!self.probes.is_blocked(), Timeout, "the broker blocks publishing");
             let seats = asked..self.seating.roll();
             asked = seats.end;
-            let answers = join_all(seats.clone().map(|seat| self.is_taken(seat))).await;
-            for (seat, taken) in seats.zip(answers) {
-                if taken? {
-                    self.seating.taken.insert(seat);
-                } else {
-                    self.seating.taken.remove(&seat);
+            let probes = seats.clone().map(|seat| self.send(seat, Message::default()));
+            for (seat, answer) in seats.zip(join_all(probes).await) {
+                let refusal = answer?;
+                let Seating { taken, unreachable, .. } = &mut self.seating;
+                for (set, member) in [(taken, None), (unreachable, Some(ErrorKind::Refused))] {
+                    _ = if refusal == member { set.insert(seat) } else { set.remove(&seat) };
                 }
             }
         }
         Ok(())
     }
 
-    async fn is_taken(&self, seat: usize) -> Result<bool, Error> {
+    /// Gives `Unroutable` if the seat is free, and `Refused` if its node is down.
+    async fn send(&self, seat: usize, message: Message) -> Result<Option<ErrorKind>, Error> {
         let place = Destination::queue(self.partitions.seat_name(seat));
-        match timeout(ANSWER, self.probes.send(place, Message::default())).await {
+        match timeout(ANSWER, self.probes.send(place, message)).await {
             Err(_) => Err(self.probes.delay()),
+            Ok(Ok(())) => Ok(None),
             Ok(Err(error)) if error.to_string().contains("ACCESS_REFUSED") => Err(error
                 .context("replicas find each other only if the user may write to \"amq.default\"")
                 .with_kind(ErrorKind::AccessRefused)),
-            Ok(Err(error)) if error.kind() == ErrorKind::Unroutable => Ok(false),
-            // A queue that refuses the message is there too.
-            Ok(Err(error)) if error.kind() != ErrorKind::Refused => Err(error),
-            Ok(_) => Ok(true),
+            Ok(Err(error)) => match error.kind() {
+                kind @ (ErrorKind::Unroutable | ErrorKind::Refused) => Ok(Some(kind)),
+                _ => Err(error),
+            },
         }
     }
 }

@@ -321,14 +321,10 @@ impl World {
         }
         if let Some((channel, _)) = active.filter(|_| queue.active() != active) {
             let closed = self.broker.open_channels(index).all(|it| it.id != channel);
-            let outranked = scenario.group.is_some() && queue.held(channel) == 0;
             let fragile = !scenario.unlimited
                 && (self.audit.renewing
                     || scenario.messages.iter().any(|message| message.inherited));
-            check!(
-                closed || outranked || fragile,
-                "the single active consumer moved without cause"
-            );
+            check!(closed || fragile, "the single active consumer moved without cause");
             self.note_move(index)?;
         }
         Ok(())

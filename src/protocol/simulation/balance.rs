@@ -15,7 +15,7 @@ use super::{
 const INSPECT_EVERY: Duration = Duration::from_millis(250);
 /// After a change, beside the time that calls take to end.
 const EVEN_WITHIN: Duration = Duration::from_secs(10);
-/// Beside the time that calls take to end, and that counting the partitions takes.
+/// Beside the time that calls take to end.
 const HANDOVER: Duration = Duration::from_secs(4);
 /// A worker may wait this long for a batch to fill or marks to be counted, before it asks for a slot.
 const BEFORE_ASKING: Duration = Duration::from_millis(500);
@@ -29,9 +29,6 @@ pub(super) struct Balance {
     even: bool,
     /// Since then, every replica has come to agree with the broker, and nothing is left to move.
     settled: bool,
-    /// The partitions whose owner was outranked by a rival that has left again. The owner gives way
-    /// only once it is passed over, and a standby then has the partition for a moment.
-    lingering: BTreeSet<usize>,
     /// The replica that has joined a settled group, and the partitions that have moved since.
     newcomer: Option<(usize, BTreeSet<usize>)>,
     /// For each partition, the channel that is holding it up, and since when.
@@ -51,7 +48,6 @@ pub(super) struct Figures {
     settlings: usize,
     joins_checked: usize,
     moves: usize,
-    pub(super) ways_given: usize,
     repeats: usize,
     slowest_balance: Duration,
     slowest_handover: Duration,
@@ -68,7 +64,6 @@ impl Figures {
         self.settlings += more.settlings;
         self.joins_checked += more.joins_checked;
         self.moves += more.moves;
-        self.ways_given += more.ways_given;
         self.repeats += world.audit.repeats;
         self.slowest_balance = self.slowest_balance.max(more.slowest_balance);
         self.slowest_handover = self.slowest_handover.max(more.slowest_handover);
@@ -110,9 +105,6 @@ impl World {
     /// The queue's active consumer has lost its place.
     pub(super) fn note_move(&mut self, queue: usize) -> Verdict {
         check!(!self.balance.settled, "partition {queue} moved in a settled group");
-        if self.balance.lingering.remove(&queue) {
-            self.balance.unsettled_until(self.now);
-        }
         self.balance.figures.moves += 1;
         self.balance.newcomer.iter_mut().for_each(|(_, moved)| _ = moved.insert(queue));
         Ok(())
@@ -121,11 +113,10 @@ impl World {
     pub(super) fn inspect(&mut self) -> Verdict {
         let Some(group) = &self.scenario.group else { return Ok(()) };
         let (call, latency) = (group.longest_call, self.scenario.latency);
-        let (partitions, rounds) =
-            (group.partitions as u32, group.partitions.div_ceil(group.in_flight));
+        let rounds = group.partitions.div_ceil(group.in_flight);
         self.at(self.now + INSPECT_EVERY, Step::Inspect);
         self.check_turns(BEFORE_ASKING + (call + latency * 8) * (rounds as u32 + 1))?;
-        self.check_handovers(HANDOVER + call + latency * 2 * partitions)?;
+        self.check_handovers(HANDOVER + call)?;
         // This is the last look before the time is up.
         self.check_shares(EVEN_WITHIN + call - INSPECT_EVERY)
     }
@@ -158,15 +149,11 @@ impl World {
         Ok(())
     }
 
-    /// A live consumer that has been outranked, and keeps its successor or messages waiting.
+    /// A live consumer that keeps a live successor waiting.
     fn in_the_way(&self, queue: usize) -> Option<ChannelId> {
-        let model = Some(&self.broker.queues[queue].model).filter(|model| model.is_quiescing())?;
         let active = self.broker.active(queue).filter(|active| !active.silent)?;
         let mut others = self.broker.open_channels(queue);
-        let awaited = others.any(|other| !other.silent && other.priority > active.priority);
-        let prefetch = self.replicas[active.worker.replica].rules.prefetch?;
-        let has_room = model.held(active.id) < prefetch.into();
-        (awaited || (has_room && model.ready() > 0)).then_some(active.id)
+        others.any(|other| !other.silent && other.id != active.id).then_some(active.id)
     }
 
     fn check_shares(&mut self, longest: Duration) -> Verdict {
@@ -182,19 +169,13 @@ impl World {
         let even = shares.iter().sum::<usize>() == self.scenario.queues()
             && shares.iter().all(|share| (least..=least + 1).contains(share));
         let agreed = even && self.now >= self.balance.changed && self.is_agreed(&owners);
-        if agreed {
-            let quiescing = |&queue: &usize| self.broker.queues[queue].model.is_quiescing();
-            self.balance.lingering = (0..self.scenario.queues()).filter(quiescing).collect();
-        }
-        let settled = agreed && self.balance.lingering.is_empty();
-
         let (waited, balance) = (self.now.saturating_sub(self.balance.changed), &mut self.balance);
         check!(even || waited <= longest, "the shares are {shares:?} after {waited:?}");
         check!(agreed || waited <= longest, "the replicas disagree after {waited:?}");
         if !std::mem::replace(&mut balance.even, even) && even {
             balance.figures.slowest_balance = balance.figures.slowest_balance.max(waited);
         }
-        if !settled {
+        if !agreed {
             return Ok(());
         }
         balance.settled = true;
@@ -221,11 +202,11 @@ impl World {
             replica.is_working()
                 && member.seated
                 && member.seating.taken.iter().copied().eq(0..replicas)
-                && member.pools.iter().all(|pool| pool.worker.is_some())
+                && member.pools.iter().all(|pool| pool.worker.is_some() == pool.assigned)
         };
         let stays = |owner: &WorkerId| {
             let member = self.replicas[owner.replica].member.as_ref();
-            member.is_some_and(|member| member.pools[owner.queue].partition.role().assigned)
+            member.is_some_and(|member| member.pools[owner.queue].assigned)
                 && self.broker.open_channels(owner.queue).all(|channel| !channel.silent)
         };
         self.seats.taken.keys().copied().eq(0..replicas)

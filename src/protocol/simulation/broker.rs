@@ -34,7 +34,6 @@ pub(super) struct Hosted {
 pub(super) struct Channel {
     pub(super) id: ChannelId,
     pub(super) worker: WorkerId,
-    pub(super) priority: i32,
     /// Nothing passes any more, though the broker may not know.
     pub(super) silent: bool,
     pub(super) closed: bool,
@@ -75,13 +74,12 @@ impl Broker {
         Self { queues: (0..scenario.queues()).map(hosted).collect(), channels: Vec::new() }
     }
 
-    pub(super) fn open(&mut self, worker: WorkerId, priority: i32) -> usize {
+    pub(super) fn open(&mut self, worker: WorkerId) -> usize {
         let hosted = &mut self.queues[worker.queue];
         hosted.open.push(self.channels.len());
         self.channels.push(Channel {
             id: hosted.model.open(),
             worker,
-            priority,
             silent: false,
             closed: false,
             consumer: 0,
@@ -208,11 +206,11 @@ impl World {
 
     fn serve(&mut self, channel: usize, request: Request) {
         self.log(format_args!("broker: channel {channel} gets {request:?}"));
-        let Channel { id, priority, .. } = self.broker.channels[channel];
+        let Channel { id, .. } = self.broker.channels[channel];
         let (queue, mut reply) = (&mut self.broker.queue_of(channel).model, Reply::Done);
         match request {
             Request::Consume { consumer, prefetch } => {
-                queue.consume_with_priority(id, consumer, prefetch, priority);
+                queue.consume(id, consumer, prefetch);
                 self.broker.channels[channel].consumer = consumer;
             }
             Request::Cancel { consumer } => {

@@ -39,7 +39,6 @@ pub(super) struct Driver {
     pub(super) id: WorkerId,
     pub(super) machine: Worker,
     pub(super) stalls: Stalls,
-    priority: i32,
     /// What it had when its machine was last advanced.
     pub(super) workload: Workload,
     pub(super) channel: Option<usize>,
@@ -86,7 +85,7 @@ impl World {
     pub(super) fn add_worker(&mut self, index: usize, queue: usize) -> Verdict {
         self.workers_made += 1;
         let id = WorkerId { replica: index, queue, number: self.workers_made };
-        let (share, usual, priority) = self.enrol(id).unwrap_or_default();
+        let (share, usual) = self.enrol(id).unwrap_or_default();
         let Replica { rules, gate, isolation, budget, unpacked, workers, .. } =
             &mut self.replicas[index];
         let admission = Admission::new(
@@ -106,7 +105,6 @@ impl World {
             id,
             machine,
             stalls,
-            priority,
             workload: Workload::default(),
             channel,
             alarm,
@@ -211,9 +209,8 @@ impl World {
             self.within(RESTART, Step::Worker(id, WorkerStep::Open));
             return None;
         }
-        let priority = self.driver(id)?.priority;
-        let channel = self.broker.open(id, priority);
-        self.log(format_args!("{id:?} opens channel {channel}, with priority {priority}"));
+        let channel = self.broker.open(id);
+        self.log(format_args!("{id:?} opens channel {channel}"));
         self.driver(id)?.channel = Some(channel);
         let model::Rules { kind, version, single_active, delivery_limit } = self.scenario.queue;
         let (quorum, single_active) = (kind == Kind::Quorum, Some(single_active));

@@ -83,7 +83,8 @@ impl World {
         }
         (self.replicas[index].running, self.replicas[index].leaving) = (true, None);
         if self.scenario.group.is_some() {
-            return self.join_group(index);
+            self.join_group(index);
+            return Ok(());
         }
         (0..self.scenario.workers).try_for_each(|_| self.add_worker(index, 0))
     }
@@ -103,7 +104,7 @@ impl World {
         let replica = &mut self.replicas[id.replica];
         replica.workers.retain(|driver| driver.id != id);
         if replica.is_working() && replica.member.is_some() {
-            return self.add_worker(id.replica, id.queue);
+            return self.reconcile(id.replica, id.queue);
         }
         self.end_if_stopped(id.replica);
         Ok(())

@@ -1,4 +1,5 @@
 //! The seats on the broker, and a replica's side of taking and keeping one, as `Seat` does it.
+//! Nobody tells of a change here, so each is found as late as it can be.
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
@@ -52,7 +53,6 @@ impl World {
     pub(super) fn begin_term(&mut self, replica: usize) {
         self.end_term(replica);
         self.seat_step(replica, Duration::ZERO, SeatStep::Keep);
-        self.watch_pools(replica);
     }
 
     pub(super) fn leave_seat(&mut self, replica: usize) {

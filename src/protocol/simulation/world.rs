@@ -15,7 +15,7 @@ use super::{
     broker::{Broker, BrokerStep},
     driver::{WorkerId, WorkerStep},
     group::Roster,
-    pools::{Bells, PoolStep},
+    pools::Bells,
     replica::{Leaving, Replica},
     scenario::{Fault, Scenario},
     seats::{SeatStep, Seats, Term},
@@ -42,7 +42,6 @@ pub(super) enum Step {
     Broker(BrokerStep),
     /// For a replica, while its connection and its wish to work last.
     Seat(usize, Term, SeatStep),
-    Pools(usize, Term, PoolStep),
     /// The broker frees one seat of that term, or all.
     Vacate(Term, Option<usize>),
     Inspect,
@@ -112,7 +111,6 @@ impl World {
                 Step::Worker(id, step) => self.step_worker(id, step)?,
                 Step::Broker(step) => self.step_broker(step)?,
                 Step::Seat(replica, term, step) => self.step_seat(replica, term, step)?,
-                Step::Pools(replica, term, step) => self.step_pools(replica, term, step),
                 Step::Vacate(term, seat) => self.seats.vacate(term, seat),
                 Step::Inspect => self.inspect()?,
                 Step::Tick

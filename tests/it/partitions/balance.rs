@@ -67,7 +67,7 @@ async fn replicas_that_start_at_once_get_a_share_each_and_the_spare_ones_stand_b
 }
 
 #[tokio::test]
-async fn a_join_moves_only_the_newcomers_share_and_nobody_subscribes_again() {
+async fn a_join_moves_only_the_newcomers_share_and_restarts_no_other_worker() {
     let rig = Rig::new(12).await;
     let old = [rig.replica(0, ms(0)).await, rig.replica(1, ms(0)).await];
     rig.until_balanced(&[(0, &old[0]), (1, &old[1])]).await;
@@ -79,7 +79,8 @@ async fn a_join_moves_only_the_newcomers_share_and_nobody_subscribes_again() {
 
     for (name, replica) in old.iter().enumerate() {
         assert!(rig.journal.served(name).is_subset(&before[name]));
-        assert_eq!(replica.proxy.sent("basic.consume").len(), 0);
+        // Each new worker binds its queue.
+        assert_eq!(replica.proxy.sent("queue.bind").len(), 0);
     }
 }
 
@@ -127,6 +128,25 @@ async fn in_flight_is_one_limit_for_all_partitions_and_each_gets_its_turn() {
             assert!(rig.rabbit.ready(queue.name()).await > 0, "{} went first", queue.name());
         }
     }
+}
+
+#[tokio::test]
+async fn during_an_alarm_asurvivor_still_drains_a_dead_replicas_partitions() {
+    let rabbit = Rabbit::exclusive().await;
+    let broker = connect(rabbit.url()).await;
+    let rig = Rig { rabbit, broker, ..Rig::new(4).await };
+    let survivor = rig.replica(0, ms(0)).await;
+    let hanging = rig.start(|builder| builder.handler(std::future::pending::<()>)).await;
+    eventually("it has moved", || async { survivor.serving().len() == 2 }).await;
+    rig.send(40, 3).await;
+    rig.rabbit.memory_alarm(true).await;
+    let blocked = || survivor.container.health().publishing_blocked.is_some();
+    eventually("it cannot call the roll", || async { blocked() }).await;
+
+    hanging.cut_off();
+
+    rig.until_handled().await;
+    rig.rabbit.memory_alarm(false).await;
 }
 
 #[tokio::test]

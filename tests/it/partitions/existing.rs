@@ -26,6 +26,8 @@ async fn the_queues_of_a_consistent_hash_exchange_are_balanced_with_one_call_eac
         replicas.push(rig.journal.listen(replica, name, ms(2)).start().await.unwrap());
     }
 
+    let subscribed = || replicas[0].health().queues.iter().map(|it| it.workers).sum::<usize>();
+    eventually("the first has let go", || async { subscribed() == 2 }).await;
     for key in 0..40 {
         rig.send_keys(Destination::exchange("hashed", key.to_string()), key..key + 1, 5).await;
     }

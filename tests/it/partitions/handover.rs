@@ -56,26 +56,25 @@ async fn a_message_that_waits_for_a_retry_or_a_dependency_does_not_freeze_the_ha
     }
 }
 
+/// On RabbitMQ 4.3, consumer priorities would leave the dead consumer in the queue.
 #[tokio::test]
-async fn a_rival_that_has_come_and_gone_leaves_no_partition_frozen() {
-    let (rig, seen) = (Rig::new(1).await, Seen::new());
+async fn a_replica_that_dies_in_a_handover_leaves_no_partition_frozen() {
+    let (rig, seen) = (Rig::new(2).await, Seen::new());
     let noting = seen.clone();
-    let listener = move |delivery: Delivery| {
-        noting.push(delivery.key().unwrap().to_owned());
-        async move {
-            if delivery.key() == Some("0") { Err(Failure::unavailable("later")) } else { Ok(()) }
-        }
+    let hanging = move || {
+        noting.push(());
+        std::future::pending::<()>()
     };
-    let _owner = rig.start(|builder| builder.handler(listener)).await;
-    rig.send(1, 1).await;
-    seen.at_least(1).await;
-    let rival =
-        crate::support::builder(&rig.broker).queue("accounts.billing.0").consumer_priority(9);
-    rival.handler(async || {}).start().await.unwrap().stop().await;
+    let old = rig.start(|builder| builder.in_flight(8).handler(hanging)).await;
+    rig.send(8, 1).await;
+    seen.at_least(8).await;
+    let new = rig.replica(1, ms(0)).await;
 
-    rig.send(2, 1).await;
+    old.cut_off();
 
-    eventually("it goes on", || async { seen.all().contains(&"1".into()) }).await;
+    rig.until_balanced(&[(1, &new)]).await;
+    new.container.stop().await;
+    rig.until_balanced(&[(2, &rig.replica(2, ms(0)).await)]).await;
 }
 
 #[tokio::test]
@@ -106,7 +105,7 @@ async fn a_running_call_holds_its_partition_and_the_successor_reports_that() {
     let calls = || old.container.health().queues.iter().map(|it| it.in_flight).sum::<usize>();
     eventually("all are called", || async { calls() == 8 }).await;
     let new = rig.replica(1, ms(0)).await;
-    rig.send(8, 2).await;
+    rig.send(8, 300).await;
 
     eventually("it reports", || async { new.partitions(QueueState::Starved) == [1].into() }).await;
     let health = new.container.health();

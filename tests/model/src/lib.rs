@@ -20,13 +20,12 @@
 //!   channel that settles nothing.
 //! - **Operations that overlap.** Here each takes effect at once. A real channel with some 32
 //!   commands outstanding to a quorum queue holds back further settlements and regroups them.
-//! - **[`Queue::active`]** and **[`Queue::is_quiescing`]**, except by who gets the next delivery.
+//! - **[`Queue::active`]**, except by who gets the next delivery.
 //!
 //! The model also allows a little more than the broker: a cancel may fall in the middle of a batch,
 //! which a real channel delivers whole. And it leaves out:
 //!
-//! - the priorities of messages, and of any but a quorum queue's single active consumers;
-//! - timeouts, expiry, length limits, clusters and restarts;
+//! - priorities, timeouts, expiry, length limits, clusters and restarts;
 //! - that a classic queue pauses a channel which has 200 deliveries yet to write;
 //! - that 3.13, given a delivery limit, shuffles a batch of over 32 that a cancel returns;
 //! - that a classic queue on 3.13 can crash after a new message has overtaken its backlog.

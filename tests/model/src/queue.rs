@@ -75,30 +75,9 @@ impl Queue {
     /// # Panics
     /// If the channel is closed.
     pub fn consume(&mut self, channel: ChannelId, consumer: u32, prefetch: u16) {
-        self.consume_with_priority(channel, consumer, prefetch, 0);
-    }
-
-    /// Subscribes with an `x-priority`. From 4.0, one that is higher than the active consumer's
-    /// makes that one [quiesce](Self::is_quiescing). 3.13 ignores it.
-    ///
-    /// # Panics
-    /// If the channel is closed, or if the priority is not 0 and this is not a quorum queue with a
-    /// single active consumer.
-    pub fn consume_with_priority(
-        &mut self,
-        channel: ChannelId,
-        consumer: u32,
-        prefetch: u16,
-        priority: i32,
-    ) {
         assert!(!self.channels[channel].closed, "{channel:?} is closed");
-        let modelled = self.rules.kind == Kind::Quorum && self.rules.single_active;
-        assert!(modelled || priority == 0, "priorities are not modelled for {:?}", self.rules);
         let id = ConsumerId { channel, tag: consumer };
-        match &mut self.state {
-            State::Classic(queue) => queue.consume(id, prefetch, &mut self.channels),
-            State::Quorum(queue) => queue.consume(id, prefetch, priority, &mut self.channels),
-        }
+        either!(&mut self.state, consume(id, prefetch, &mut self.channels));
     }
 
     /// Cancels a consumer, if there is one. What it was delivered stays unacked.
@@ -174,12 +153,6 @@ impl Queue {
     /// The single active consumer, on a queue that has them.
     pub fn active(&self) -> Option<(ChannelId, u32)> {
         either!(&self.state, active()).map(|id| (id.channel, id.tag))
-    }
-
-    /// Whether the single active consumer has been outranked, and still holds a message. It gets no
-    /// more, even if its rival leaves. Once it holds none it waits, and the best that waits starts.
-    pub fn is_quiescing(&self) -> bool {
-        matches!(&self.state, State::Quorum(queue) if queue.is_quiescing())
     }
 
     /// How many messages are in transit to the channel or unacked on it.

@@ -16,9 +16,6 @@ enum Status {
     /// Behind a single active consumer, and not counted.
     Waiting,
     Active,
-    /// A single active consumer that has been outranked. It gets nothing more, even if its rival
-    /// leaves, and waits again once it holds nothing.
-    Quiescing,
     /// Kept, and counted, until it holds nothing.
     Cancelled,
 }
@@ -28,7 +25,6 @@ struct Consumer {
     id: ConsumerId,
     status: Status,
     prefetch: u32,
-    priority: i32,
     held: u32,
 }
 
@@ -75,16 +71,8 @@ impl Quorum {
     }
 
     pub(crate) fn active(&self) -> Option<ConsumerId> {
-        self.single_active().map(|index| self.consumers[index].id)
-    }
-
-    pub(crate) fn is_quiescing(&self) -> bool {
-        self.consumers.iter().any(|consumer| consumer.status == Status::Quiescing)
-    }
-
-    fn single_active(&self) -> Option<usize> {
-        let is_active = |it: &Consumer| matches!(it.status, Status::Active | Status::Quiescing);
-        self.consumers.iter().position(is_active).filter(|_| self.rules.single_active)
+        let active = self.consumers.iter().find(|consumer| consumer.status == Status::Active);
+        active.filter(|_| self.rules.single_active).map(|consumer| consumer.id)
     }
 
     pub(crate) fn publish(&mut self, message: Message, channels: &mut Channels) {
@@ -92,15 +80,9 @@ impl Quorum {
         self.check_out(channels);
     }
 
-    pub(crate) fn consume(
-        &mut self,
-        id: ConsumerId,
-        prefetch: u16,
-        priority: i32,
-        channels: &mut Channels,
-    ) {
+    pub(crate) fn consume(&mut self, id: ConsumerId, prefetch: u16, channels: &mut Channels) {
         let prefetch = if prefetch == 0 { UNLIMITED_PREFETCH } else { prefetch.into() };
-        self.consumers.push(Consumer { id, status: Status::Waiting, prefetch, priority, held: 0 });
+        self.consumers.push(Consumer { id, status: Status::Waiting, prefetch, held: 0 });
         self.activate();
         self.check_out(channels);
     }
@@ -176,44 +158,24 @@ impl Quorum {
         match consumer.status {
             Status::Active if was_full => self.rotation.push_back(id),
             Status::Cancelled if consumer.held == 0 => drop(self.consumers.remove(index)),
-            Status::Quiescing if consumer.held == 0 => {
-                consumer.status = Status::Waiting;
-                self.activate();
-            }
             _ => {}
         }
     }
 
     /// Lets the next waiting consumer start, if it may. What a cancelled one holds is no obstacle.
     fn activate(&mut self) {
-        let Some(next) = self.best_waiting() else { return };
-        if let Some(index) = self.single_active() {
-            let rival = self.consumers[next].priority;
-            let active = &mut self.consumers[index];
-            if self.rules.version == Version::V3_13 || rival <= active.priority {
-                return;
-            }
-            self.rotation.clear();
-            if active.held > 0 {
-                active.status = Status::Quiescing;
-                return;
-            }
-            active.status = Status::Waiting;
+        if self.active().is_some() {
+            return;
         }
-        self.consumers[next].status = Status::Active;
-        self.rotation.push_back(self.consumers[next].id);
-    }
-
-    fn best_waiting(&self) -> Option<usize> {
-        let mut waiting =
-            self.consumers.iter().enumerate().filter(|(_, it)| it.status == Status::Waiting);
-        let best = match self.rules.version {
+        let mut waiting = self.consumers.iter_mut().filter(|next| next.status == Status::Waiting);
+        let next = match self.rules.version {
             Version::V3_13 => waiting.next(),
-            Version::V4_2 | Version::V4_3 => {
-                waiting.min_by_key(|(_, it)| Reverse((it.priority, it.prefetch)))
-            }
+            Version::V4_2 | Version::V4_3 => waiting.min_by_key(|next| Reverse(next.prefetch)),
         };
-        best.map(|(index, _)| index)
+        if let Some(next) = next {
+            next.status = Status::Active;
+            self.rotation.push_back(next.id);
+        }
     }
 
     fn check_out(&mut self, channels: &mut Channels) {

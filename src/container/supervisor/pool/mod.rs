@@ -121,12 +121,13 @@ impl Pool {
         }
         // Retiring workers count, so that a quick pause and resume breaks no limit and no order.
         while self.workers.len() < wanted {
-            self.workers.push(WorkerTask::spawn(&self.context, self.priority()));
+            self.workers.push(WorkerTask::spawn(&self.context));
         }
     }
 
     fn wanted(&self, range: &RangeInclusive<usize>, paused: bool) -> usize {
-        if paused || self.stop_by.is_some() { 0 } else { self.scaler.wanted(range) }
+        let elsewhere = self.partition.as_ref().is_some_and(|state| !state.wants_worker());
+        if paused || elsewhere || self.stop_by.is_some() { 0 } else { self.scaler.wanted(range) }
     }
 
     fn staying(&self) -> impl Iterator<Item = &WorkerTask> {
@@ -246,7 +247,7 @@ impl Pool {
         } else if any(|phase| matches!(phase, Phase::StandingBy)) {
             QueueState::StandingBy
         } else if any(|phase| matches!(phase, Phase::Failed(_)))
-            || !(any(|phase| matches!(phase, Phase::Consuming)) || self.is_moving())
+            || !(any(|phase| matches!(phase, Phase::Consuming)) || self.partition.is_some())
         {
             QueueState::Recovering
         } else {

@@ -31,8 +31,8 @@ pub(super) struct WorkerTask {
 }
 
 impl WorkerTask {
-    pub(super) fn spawn(context: &Arc<QueueContext>, priority: i32) -> Self {
-        let status = Status::new(context, priority);
+    pub(super) fn spawn(context: &Arc<QueueContext>) -> Self {
+        let status = Status::new(context);
         let retiring = status.cancelled.child_token();
         let task = tokio::spawn(Self::work(Arc::clone(&status), retiring.clone()));
         Self {

@@ -25,8 +25,6 @@ pub(crate) struct Coverage {
     cancels_raced: usize,
     /// Those of them that made the broker take the messages back.
     pub(crate) cancels_returning: usize,
-    /// How often an active consumer was outranked while it held messages.
-    pub(crate) quiesced: usize,
 }
 
 /// What a client can see after one operation.
@@ -80,12 +78,6 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// Gives the seed's consumers priorities.
-    pub(crate) fn ranked(mut self) -> Self {
-        self.operations.ranked = true;
-        self
-    }
-
     /// Plays the seed's operations.
     pub(crate) async fn run(mut self) {
         for _ in 0..OPERATIONS_PER_SEED {
@@ -124,12 +116,10 @@ impl<'a> Comparison<'a> {
         if let Err(error) = within(PATIENCE, self.real.play(&operation)).await {
             self.fail(&format!("the broker refused that: {error}"));
         }
-        let was_quiescing = self.model.is_quiescing();
         let expected = self.predict(operation);
         self.await_outcome(&expected).await;
 
         self.coverage.operations += 1;
-        self.coverage.quiesced += usize::from(self.model.is_quiescing() && !was_quiescing);
         self.coverage.deletions += expected.deleted.len();
         for (slot, deliveries) in expected.deliveries.into_iter().enumerate() {
             for delivery in deliveries {
@@ -154,8 +144,8 @@ impl<'a> Comparison<'a> {
                 self.coverage.dead_lettered += 1;
                 model.publish_dead_lettered(message, count);
             }
-            Operation::Consume { slot, consumer, prefetch, priority } => {
-                model.consume_with_priority(channels[slot], consumer, prefetch, priority);
+            Operation::Consume { slot, consumer, prefetch } => {
+                model.consume(channels[slot], consumer, prefetch);
             }
             Operation::Cancel { slot, consumer } => model.cancel(channels[slot], consumer),
             Operation::AckAndCancel { slot, tag, consumer } => {

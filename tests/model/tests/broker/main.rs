@@ -88,41 +88,6 @@ async fn a_single_active_quorum_queue_with_a_huge_limit_agrees() {
     compare(Kind::Quorum, true, Some(2_147_483_647)).await;
 }
 
-/// The queue of a partition.
-async fn partition_rules(rabbit: &Rabbit) -> Rules {
-    let (version, delivery_limit) = (version(rabbit).await, Some(2_147_483_647));
-    Rules { kind: Kind::Quorum, version, single_active: true, delivery_limit }
-}
-
-#[tokio::test]
-async fn single_active_consumers_with_priorities_agree() {
-    let rabbit = Rabbit::shared().await;
-    let (rules, mut coverage) = (partition_rules(&rabbit).await, Coverage::default());
-    for seed in seeds() {
-        Comparison::start(&rabbit, rules, seed, &mut coverage).await.ranked().run().await;
-    }
-    println!("{rules:?}, with priorities: {coverage:?}");
-    if seeds().start == 0 && seeds().end >= 3 {
-        assert_eq!(coverage.quiesced > 0, rules.version > Version::V3_13);
-    }
-}
-
-#[tokio::test]
-async fn both_agree_on_what_an_outranked_consumer_gets_after_its_rival_has_left() {
-    let rabbit = Rabbit::shared().await;
-    let (rules, mut coverage) = (partition_rules(&rabbit).await, Coverage::default());
-    let mut both = Comparison::start(&rabbit, rules, 0, &mut coverage).await;
-    both.step(Operation::Consume { slot: 0, consumer: 0, prefetch: 4, priority: 1 }).await;
-    both.step(Operation::Publish(0..2)).await;
-    both.step(Operation::Consume { slot: 1, consumer: 1, prefetch: 4, priority: 2 }).await;
-    both.step(Operation::Reopen { slot: 1 }).await;
-    both.step(Operation::Publish(2..4)).await;
-    for tag in 1..=3 {
-        both.step(Operation::Ack { slot: 0, tag, multiple: false }).await;
-    }
-    both.finish().await;
-}
-
 #[tokio::test]
 async fn both_agree_on_whether_a_new_message_overtakes_after_a_classic_handover() {
     let rabbit = Rabbit::shared().await;
@@ -130,8 +95,8 @@ async fn both_agree_on_whether_a_new_message_overtakes_after_a_classic_handover(
     let rules = Rules { kind: Kind::Classic, version, single_active: true, delivery_limit: None };
     let mut coverage = Coverage::default();
     let mut both = Comparison::start(&rabbit, rules, 0, &mut coverage).await;
-    both.step(Operation::Consume { slot: 0, consumer: 0, prefetch: 1, priority: 0 }).await;
-    both.step(Operation::Consume { slot: 1, consumer: 1, prefetch: 1, priority: 0 }).await;
+    both.step(Operation::Consume { slot: 0, consumer: 0, prefetch: 1 }).await;
+    both.step(Operation::Consume { slot: 1, consumer: 1, prefetch: 1 }).await;
     both.step(Operation::Publish(0..3)).await;
     both.step(Operation::Cancel { slot: 0, consumer: 0 }).await;
     both.step(Operation::Publish(3..4)).await;
@@ -151,7 +116,7 @@ async fn a_quorum_queue_takes_back_what_is_in_transit_at_a_cancel() {
     for consumer in 0..500 {
         let next = 4 * (consumer + 1);
         both.step(Operation::Publish(next..next + 4)).await;
-        both.step(Operation::Consume { slot: 0, consumer, prefetch: 4, priority: 0 }).await;
+        both.step(Operation::Consume { slot: 0, consumer, prefetch: 4 }).await;
         both.step(Operation::AckAndCancel { slot: 0, tag: both.last_tag(0), consumer }).await;
         both.step(Operation::Reopen { slot: 0 }).await;
         if both.coverage.cancels_returning == WANTED {

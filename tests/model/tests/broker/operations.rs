@@ -19,7 +19,6 @@ pub(crate) enum Operation {
         slot: usize,
         consumer: u32,
         prefetch: u16,
-        priority: i32,
     },
     Cancel {
         slot: usize,
@@ -72,8 +71,6 @@ struct Slot {
 pub(crate) struct Operations {
     rng: Rng,
     workload: Workload,
-    /// Consumers have priorities.
-    pub(crate) ranked: bool,
     slots: [Slot; SLOTS],
     messages: u32,
     consumers: u32,
@@ -83,7 +80,7 @@ impl Operations {
     pub(crate) fn new(seed: u64) -> Self {
         let workload = [Workload::Trickle, Workload::Backlog, Workload::Poison][seed as usize % 3];
         let rng = Rng::with_seed(seed);
-        Self { rng, workload, ranked: false, slots: Default::default(), messages: 0, consumers: 0 }
+        Self { rng, workload, slots: Default::default(), messages: 0, consumers: 0 }
     }
 
     pub(crate) fn received(&mut self, slot: usize, delivery: Delivery) {
@@ -106,8 +103,7 @@ impl Operations {
     /// Closes every channel and takes all that is left, which shows its order and counts.
     pub(crate) fn ending(&self) -> Vec<Operation> {
         let closes = (0..SLOTS).map(|slot| Operation::Reopen { slot });
-        let drain =
-            Operation::Consume { slot: 0, consumer: self.consumers, prefetch: 0, priority: 0 };
+        let drain = Operation::Consume { slot: 0, consumer: self.consumers, prefetch: 0 };
         closes.chain([drain]).collect()
     }
 
@@ -158,8 +154,7 @@ impl Operations {
             }
             19..31 if consumers.len() < 3 && (settles || consumers.is_empty()) => {
                 let prefetch = *rng.choice(prefetches)?;
-                let priority = if self.ranked { rng.i32(-1..4) } else { 0 };
-                Operation::Consume { slot, consumer: self.consumers, prefetch, priority }
+                Operation::Consume { slot, consumer: self.consumers, prefetch }
             }
             31..36 if settles || tag.is_some() => {
                 Operation::Cancel { slot, consumer: *rng.choice(consumers)? }

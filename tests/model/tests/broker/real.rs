@@ -81,15 +81,12 @@ impl<'a> RealQueue<'a> {
         match *operation {
             Operation::Publish(ref messages) => self.publish(&self.name, messages.clone()).await,
             Operation::DeadLetter { message, count } => self.dead_letter(message, count).await,
-            Operation::Consume { slot, consumer, prefetch, priority } => {
+            Operation::Consume { slot, consumer, prefetch } => {
                 let Slot { channel, consumers, .. } = &mut self.slots[slot];
                 channel.basic_qos(prefetch, Default::default()).await?;
                 let (queue, tag) = (self.name.as_str().into(), consumer_tag(consumer).into());
-                let mut arguments = FieldTable::default();
-                if priority != 0 {
-                    arguments.insert("x-priority".into(), AMQPValue::LongInt(priority));
-                }
-                let call = channel.basic_consume(queue, tag, Default::default(), arguments);
+                let call =
+                    channel.basic_consume(queue, tag, Default::default(), Default::default());
                 consumers.insert(consumer, call.await?);
                 Ok(())
             }
