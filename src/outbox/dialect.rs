@@ -33,13 +33,14 @@ pub(super) fn probe(kind: Kind) -> String {
 pub(super) fn insert(kind: Kind, keyed: bool) -> &'static str {
     // It notes the key for the trigger that puts the row in commit order. PostgreSQL has room for
     // only a few thousand locks, so past about 200 keys the trigger locks all at once.
-    const NOTING: &str = "INSERT INTO rabbit_listener_outbox (message, key) SELECT $1, $2 FROM (
-        SELECT set_config('rabbit_listener.keys', CASE
+    const NOTING: &str = "INSERT INTO rabbit_listener_outbox (message, key) SELECT $1, $2
+        FROM (SELECT current_setting('rabbit_listener.keys', true) AS noted) AS setting
+        WHERE set_config('rabbit_listener.keys', CASE
+            WHEN coalesce(noted, '') = '' THEN $2::text
             WHEN $2::text = ANY (string_to_array(noted, ',')) THEN noted
             WHEN noted = 'all' OR length(noted) > 4000 THEN 'all'
-            ELSE concat_ws(',', nullif(noted, ''), $2) END, true)
-        FROM current_setting('rabbit_listener.keys', true) AS noted
-    ) AS noting RETURNING id";
+            ELSE noted || ',' || $2 END, true) IS NOT NULL
+        RETURNING id";
     const PLAIN: &str =
         "INSERT INTO rabbit_listener_outbox (message, key) VALUES ($1, $2) RETURNING id";
     if keyed { kind.pick(NOTING, PLAIN) } else { PLAIN }

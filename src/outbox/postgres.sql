@@ -10,20 +10,26 @@ CREATE INDEX IF NOT EXISTS rabbit_listener_outbox_xid ON rabbit_listener_outbox 
 -- A transaction that has sent with keys locks them at its commit, all at once and in order, so that
 -- senders cannot deadlock each other. Its rows then draw new ids, which puts each key's ids in commit order.
 CREATE OR REPLACE FUNCTION rabbit_listener_outbox_order() RETURNS trigger
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET search_path = pg_catalog AS $$
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     keys TEXT := current_setting('rabbit_listener.keys');
 BEGIN
+    -- An assignment costs a fraction of a query.
     IF keys = 'all' THEN
-        PERFORM pg_advisory_xact_lock(1919706232, 0);
-    ELSIF keys <> '' THEN
+        keys := pg_advisory_xact_lock(1919706232, 0);
+    ELSIF strpos(keys, ',') > 0 THEN
         PERFORM pg_advisory_xact_lock_shared(1919706232, 0), pg_advisory_xact_lock(key)
         FROM unnest(string_to_array(keys, ',')::BIGINT[]) AS key ORDER BY key;
+    ELSIF keys <> '' THEN
+        keys := pg_advisory_xact_lock_shared(1919706232, 0)::TEXT || pg_advisory_xact_lock(keys::BIGINT);
     END IF;
     keys := set_config('rabbit_listener.keys', '', true);
-    keys := set_config('search_path', quote_ident(TG_TABLE_SCHEMA), true);
     -- Through an index, serializable transactions would fail each other.
-    UPDATE rabbit_listener_outbox SET id = DEFAULT WHERE ctid = NEW.ctid AND id = NEW.id;
+    IF pg_table_is_visible(TG_RELID) THEN
+        UPDATE rabbit_listener_outbox SET id = DEFAULT WHERE ctid = NEW.ctid;
+    ELSE
+        EXECUTE format('UPDATE %s SET id = DEFAULT WHERE ctid = $1', TG_RELID::regclass) USING NEW.ctid;
+    END IF;
     RETURN NULL;
 END $$;
 DO $$ BEGIN
