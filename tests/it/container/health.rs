@@ -94,6 +94,7 @@ async fn health_serializes() {
         "wanted_workers": 1,
         "workers": 1,
         "in_flight": 0,
+        "backlog": null,
         "oldest_unacked_seconds": null,
         "last_error": null,
     });
