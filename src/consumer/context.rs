@@ -8,7 +8,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Pipeline, log::QueueLog, replies::Replies};
+use super::{
+    Pipeline,
+    log::{OutageLimits, QueueLog},
+    replies::Replies,
+};
 use crate::{
     Error,
     amqp::Budget,
@@ -73,48 +77,54 @@ pub(crate) struct Common {
     pub(crate) gate: Gate,
     slots: Option<SharedSlots>,
     parking_checked: OnceCell<()>,
+    outages: Arc<OutageLimits>,
 }
 
 impl Common {
-    pub(crate) fn new(rules: &Rules, slots: Option<SharedSlots>) -> Arc<Self> {
+    pub(crate) fn new(name: &str, rules: &Rules, slots: Option<SharedSlots>) -> Arc<Self> {
         Arc::new(Self {
             unpacked: Budget::new(rules.max_decompressed_size),
             usual: UsualCall::default(),
             gate: Gate::new(rules.circuit_breaker),
             slots,
             parking_checked: OnceCell::new(),
+            outages: OutageLimits::new(name),
         })
     }
 }
 
 impl QueueContext {
-    pub(crate) fn new(container: &Arc<ContainerContext>, link: &Arc<Link>, queue: Queue) -> Self {
+    /// `group` is given for a partition.
+    pub(crate) fn new(
+        container: &Arc<ContainerContext>,
+        link: &Arc<Link>,
+        queue: Queue,
+        group: Option<&Arc<Common>>,
+    ) -> Arc<Self> {
+        let common =
+            group.cloned().unwrap_or_else(|| Common::new(queue.name(), &container.rules, None));
         let mut topology = container.topology.clone();
         topology.push(queue.clone().into());
         let delays = container.rules.retry.delayed.iter();
         topology.extend(delays.map(|&delay| queues::delay_queue(queue.name(), delay).into()));
         topology.sort_by_key(Declaration::rank);
         let publishing = &container.broker.0.publishing;
-        Self {
+        Arc::new(Self {
             container: Arc::clone(container),
             link: Arc::clone(link),
             topology,
             facts: Mutex::default(),
-            common: Common::new(&container.rules, None),
             copies: publishing.container_channel(),
             replies: Replies::new(publishing.container_channel(), queue.name()),
             marks: publishing.container_channel(),
             marks_refused: false.into(),
             stopping: CancellationToken::new(),
             meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
-            log: QueueLog::new(queue.name()),
+            log: QueueLog::new(queue.name(), &common.outages),
+            common,
             declared: None.into(),
             queue,
-        }
-    }
-
-    pub(crate) fn sharing(self, common: Option<&Arc<Common>>) -> Self {
-        Self { common: common.map_or(self.common, Arc::clone), ..self }
+        })
     }
 
     /// The state machine for one more worker of this queue.

@@ -1,7 +1,7 @@
 //! What a queue's workers tell the log, and the cause that its health gives.
 
 use std::{
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
@@ -17,12 +17,25 @@ use crate::{
 pub(crate) struct QueueLog {
     queue: String,
     trouble: Mutex<Option<Trouble>>,
-    outages: LogLimit,
+    outages: Arc<OutageLimits>,
     warnings: LogLimit,
-    recoveries: LogLimit,
     failures: LogLimit,
     delays: LogLimit,
     waits: LogLimit,
+}
+
+/// The partitions of a group have these together, since one lost connection stops them all.
+pub(super) struct OutageLimits {
+    starts: LogLimit,
+    ends: LogLimit,
+}
+
+impl OutageLimits {
+    pub(super) fn new(name: &str) -> Arc<Self> {
+        let [starts, ends] =
+            ["outages", "recoveries"].map(|about| LogLimit::new(about, Some(name)));
+        Arc::new(Self { starts, ends })
+    }
 }
 
 /// What has become of a message that failed.
@@ -35,14 +48,13 @@ pub(super) enum Fate<'a> {
 }
 
 impl QueueLog {
-    pub(super) fn new(queue: &str) -> Self {
+    pub(super) fn new(queue: &str, outages: &Arc<OutageLimits>) -> Self {
         let limit = |about| LogLimit::new(about, Some(queue));
         Self {
             queue: queue.to_owned(),
             trouble: Mutex::default(),
-            outages: limit("outages"),
+            outages: Arc::clone(outages),
             warnings: limit("a slowed queue"),
-            recoveries: limit("recoveries"),
             failures: limit("failed messages"),
             delays: limit("delayed retries"),
             waits: limit("calls that wait"),
@@ -53,7 +65,7 @@ impl QueueLog {
     /// this is news.
     pub(super) fn stalled(&self, error: &str, continuing: bool) -> bool {
         let news = self.record(error, continuing);
-        if self.outages.admit_unless_repeated(error) {
+        if self.outages.starts.admit_unless_repeated(error) {
             let queue = &self.queue;
             tracing::warn!(queue, error, "the queue is not being consumed; still trying");
         }
@@ -72,8 +84,8 @@ impl QueueLog {
     }
 
     pub(crate) fn recovered(&self) {
-        self.outages.forget();
-        if self.recoveries.admit() {
+        self.outages.starts.forget();
+        if self.outages.ends.admit() {
             tracing::info!(queue = self.queue, "consuming again");
         }
     }

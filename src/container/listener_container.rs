@@ -109,7 +109,7 @@ impl ListenerContainer {
             supervisor: Arc::new(Supervisor {
                 container,
                 settings: Arc::new(settings),
-                partitions,
+                partitions: partitions.map(Arc::new),
                 plan: Mutex::new(plan),
                 orphaned,
             }),
@@ -140,13 +140,13 @@ impl ListenerContainer {
             (lock(&self.supervisor.plan).queues.clone(), container.broker.settings().startup_wait);
         let patience = after(Instant::now(), wait);
         let partitions = self.supervisor.partitions.as_ref();
-        let slots = partitions.map(|_| SharedSlots::new(self.settings().in_flight));
-        let common = slots.map(|slots| Common::new(&container.rules, Some(slots)));
+        let common = partitions.map(|partitions| {
+            let slots = SharedSlots::new(self.settings().in_flight);
+            Common::new(partitions.name(), &container.rules, Some(slots))
+        });
         let found: Vec<_> = queues
             .into_iter()
-            .map(|queue| {
-                Arc::new(QueueContext::new(container, &link, queue).sharing(common.as_ref()))
-            })
+            .map(|queue| QueueContext::new(container, &link, queue, common.as_ref()))
             .collect();
         let prepare_all = || async {
             link.connection().await?;
@@ -183,7 +183,7 @@ impl ListenerContainer {
             let pool = |queue: &Queue| {
                 let known = found.iter().find(|known| known.queue == *queue).cloned();
                 let new =
-                    || QueueContext::new(&self.supervisor.container, &link, queue.clone()).into();
+                    || QueueContext::new(&self.supervisor.container, &link, queue.clone(), None);
                 Pool::new(known.unwrap_or_else(new), &self.supervisor.settings)
             };
             let run = (plan.run.is_none() && plan.stops == stops).then(|| {
@@ -323,7 +323,7 @@ impl ListenerContainer {
             self.settings().check_queue(&queue, &plan.queues)?;
             plan.queues.push(queue.clone());
             let Some(run) = plan.run.as_mut().filter(|run| !run.stopping) else { return Ok(None) };
-            let context = Arc::new(QueueContext::new(container, &run.link, queue));
+            let context = QueueContext::new(container, &run.link, queue, None);
             run.pools.push(Pool::new(Arc::clone(&context), &self.supervisor.settings));
             Ok::<_, Error>(Some((context, plan.paused)))
         })?;

@@ -221,7 +221,10 @@ impl ChannelTask {
             while let Some(event) = inbox.try_next() {
                 self.note(event);
             }
-            if self.ledger.is_empty() && self.refused_at.is_some_and(|at| at.elapsed() > REFUSING) {
+            if self.ledger.is_empty()
+                && self.refused_at.is_some_and(|at| at.elapsed() > REFUSING)
+                && channel.broker_version() < (4, 0)
+            {
                 return Some(Error::new(ErrorKind::Connection, "the channel was renewed"));
             }
             while let Ok(outgoing) = self.commands.try_recv() {

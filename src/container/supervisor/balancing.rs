@@ -70,7 +70,8 @@ impl Supervisor {
                 }
             };
             let mut kept = seat.keep().await;
-            if kept.is_ok() {
+            let sees_the_others = kept.is_ok();
+            if sees_the_others {
                 self.assign(&claims, &seat, Role::None);
                 // After news the others are calling the roll, and would count it in both seats.
                 kept = if regular { seat.move_down().await } else { kept };
@@ -82,7 +83,9 @@ impl Supervisor {
             let (since, backoff) = failing.get_or_insert((Instant::now(), Backoff::default()));
             pause = backoff.next_pause();
             if since.elapsed() > PASSING {
-                self.assign(&claims, &seat, Role::Standby);
+                if !sees_the_others {
+                    self.assign(&claims, &seat, Role::Standby);
+                }
                 let cause = format!("the partitions are not being balanced; still trying: {error}");
                 if lines.admit_unless_repeated(&cause) {
                     tracing::warn!(group = seat.partitions.name(), "{cause}");

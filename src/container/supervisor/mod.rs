@@ -77,7 +77,7 @@ impl Run {
 pub(super) struct Supervisor {
     pub(super) container: Arc<ContainerContext>,
     pub(super) settings: Arc<ContainerSettings>,
-    pub(super) partitions: Option<Partitions>,
+    pub(super) partitions: Option<Arc<Partitions>>,
     pub(super) plan: Mutex<Plan>,
     /// Cancelled when the user's last handle is dropped.
     pub(super) orphaned: CancellationToken,

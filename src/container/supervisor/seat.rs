@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::join_all;
+use futures::{FutureExt, future::join_all};
 use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{
@@ -24,24 +24,26 @@ const CHANGED: &str = "changed";
 const MOST_SEATS: usize = 4096;
 
 pub(in crate::container) struct Seat {
-    pub(super) partitions: Partitions,
+    pub(super) partitions: Arc<Partitions>,
     pub(super) seating: Seating,
     link: Arc<Link>,
     tag: String,
     probes: ConfirmChannel,
-    /// The broker deletes the queue with this consumer.
-    held: Option<(Channel, Inbox)>,
+    held: Option<Held>,
 }
+
+/// The consumer of a seat. The broker deletes the queue with it.
+type Held = (Channel, Inbox);
 
 impl Seat {
     /// Takes the first seat that is free.
     pub(in crate::container) async fn take(
         container: &ContainerContext,
         link: &Arc<Link>,
-        partitions: &Partitions,
+        partitions: &Arc<Partitions>,
     ) -> Result<Self, Error> {
         let mut seat = Self {
-            partitions: partitions.clone(),
+            partitions: Arc::clone(partitions),
             seating: Seating::default(),
             link: Arc::clone(link),
             tag: container.consumer.tag.clone(),
@@ -55,19 +57,17 @@ impl Seat {
     /// Takes a seat if it has none, and otherwise sees who else is there.
     pub(super) async fn keep(&mut self) -> Result<(), Error> {
         // One roll call answers all the news that has come.
-        while let Some(event) = self.held.as_mut().and_then(|(_, inbox)| inbox.try_next()) {
-            self.held.take_if(|_| matches!(event, ChannelEvent::Cancelled));
-        }
-        self.held.take_if(|(channel, _)| channel.check().is_err());
+        while self.news().now_or_never().is_some() {}
         if self.held.is_none() { self.sit_down().await } else { self.call_roll().await }
     }
 
     /// Moves into the gap whose share it has.
     pub(super) async fn move_down(&mut self) -> Result<(), Error> {
-        let former = self.seating.seat;
         if let Some(better) = self.seating.better_seat()
-            && self.try_seat(better).await?
+            && let Some(held) = self.try_seat(better).await?
         {
+            let former = (self.seating.seat, self.held.replace(held));
+            self.seating.sit(better);
             self.vacate(former).await;
         }
         Ok(())
@@ -75,25 +75,19 @@ impl Seat {
 
     /// It comes back as a newcomer, since the group may have shrunk by then.
     pub(super) async fn leave(&mut self) {
-        if self.held.take().is_some() {
-            self.vacate(self.seating.seat).await;
-        }
+        let former = (self.seating.seat, self.held.take());
+        self.vacate(former).await;
         self.seating = Seating::default();
     }
 
     /// Tells the others, who would otherwise find out at their next roll call.
-    async fn vacate(&mut self, seat: usize) {
+    async fn vacate(&mut self, (seat, held): (usize, Option<Held>)) {
+        let Some((channel, _inbox)) = held else { return };
         self.seating.taken.remove(&seat);
-        // The broker deletes it too, but perhaps only after the others have looked.
-        self.delete(&self.partitions.seat_name(seat)).await;
+        // Closing the channel would delete it too, but perhaps only after the others have looked.
+        let _ = timeout(ANSWER, channel.delete_queue(&self.partitions.seat_name(seat))).await;
         let others = self.seating.taken.iter().filter(|&&other| other != self.seating.seat);
         join_all(others.map(|&other| self.send(other, Message::text(CHANGED)))).await;
-    }
-
-    /// It fails harmlessly if another replica has the queue by now.
-    async fn delete(&self, queue: &str) {
-        let delete = self.link.with_channel(async |channel| channel.delete_queue(queue).await);
-        let _ = timeout(ANSWER, delete).await;
     }
 
     /// Discards the others' probes, until one tells of a change or the seat is lost.
@@ -115,15 +109,17 @@ impl Seat {
             Ok(()) => {}
         }
         for seat in self.seating.clone().vacancies().take(MOST_SEATS) {
-            if self.try_seat(seat).await? {
+            self.held = self.try_seat(seat).await?;
+            if self.held.is_some() {
+                self.seating.sit(seat);
                 return Ok(());
             }
         }
         Err(Error::new(ErrorKind::InUse, format_args!("all {MOST_SEATS} seats are taken")))
     }
 
-    /// Returns whether it was free. If so, the former one is given up.
-    async fn try_seat(&mut self, seat: usize) -> Result<bool, Error> {
+    /// Gives `None` unless it was free.
+    async fn try_seat(&mut self, seat: usize) -> Result<Option<Held>, Error> {
         let queue = &self.partitions.seat_name(seat);
         let arguments = Queue::classic(queue).arguments;
         let properties =
@@ -133,23 +129,22 @@ impl Seat {
         match channel.declare_queue(queue, &properties).await {
             Err(error) if error.kind() == ErrorKind::InUse => {
                 self.seating.taken.insert(seat);
-                return Ok(false);
+                return Ok(None);
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.seating.unreachable.insert(seat);
-                return Ok(false);
+                return Ok(None);
             }
             declared => declared.map_err(failed)?,
         }
         let options = ConsumeOptions { queue, tag: &self.tag, ..Default::default() };
         if let Err(error) = channel.consume(options).await {
             // With no consumer it would last as long as the connection.
-            self.delete(queue).await;
+            let delete = self.link.with_channel(async |channel| channel.delete_queue(queue).await);
+            let _ = timeout(ANSWER, delete).await;
             return Err(failed(error));
         }
-        self.held = Some((channel, inbox));
-        self.seating.sit(seat);
-        Ok(true)
+        Ok(Some((channel, inbox)))
     }
 
     /// Sends each seat an empty message, which comes back if it is free. Asking about the queues

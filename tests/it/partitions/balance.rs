@@ -131,7 +131,7 @@ async fn in_flight_is_one_limit_for_all_partitions_and_each_gets_its_turn() {
 }
 
 #[tokio::test]
-async fn during_an_alarm_asurvivor_still_drains_a_dead_replicas_partitions() {
+async fn during_an_alarm_a_survivor_still_drains_a_dead_replicas_partitions() {
     let rabbit = Rabbit::exclusive().await;
     let broker = connect(rabbit.url()).await;
     let rig = Rig { rabbit, broker, ..Rig::new(4).await };

@@ -2,8 +2,8 @@ use std::io::Write;
 
 use harness::{Proxy, eventually};
 use rabbit_listener::{
-    Broker, BrokerSettings, Delivery, Destination, Failure, Json, Message, Queue, QueueState,
-    RetryPolicy, State,
+    Broker, BrokerSettings, Delivery, Destination, Failure, Json, Message, Partitioned, Queue,
+    QueueState, RetryPolicy, State,
 };
 use tracing::Level;
 use tracing_subscriber::fmt::format::FmtSpan;
@@ -183,4 +183,19 @@ async fn no_password_or_body_reaches_logs_errors_or_debug_at_any_level() {
         assert!(!line.contains(SECRET), "{line}");
         assert!(!line.contains(as_numbers.trim_matches(['[', ']'])), "{line}");
     }
+}
+
+#[tokio::test]
+async fn a_cut_is_logged_in_a_few_lines_however_many_partitions() {
+    let Some(url) = own_process().await else { return };
+    let (lines, proxy) = (capture(Level::INFO, FmtSpan::NONE), Proxy::start(&url));
+    let broker = connect(proxy.url()).await;
+    let replica = builder(&broker).partitions(Partitioned::new("accounts", 32).group("billing"));
+    let replica = replica.handler(|| async {}).start().await.unwrap();
+
+    proxy.cut();
+    eventually("it is logged", || async { count(&lines, "not being consumed") > 0 }).await;
+    eventually("all are back", || async { replica.health().is_ready() }).await;
+
+    assert!(lines.len() <= 25, "{}", lines.all().concat());
 }

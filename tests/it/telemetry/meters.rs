@@ -1,6 +1,6 @@
 use harness::{Proxy, eventually};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use rabbit_listener::{Delivery, Destination, Failure, Message, Queue, RetryPolicy};
+use rabbit_listener::{Delivery, Destination, Failure, Message, Partitioned, Queue, RetryPolicy};
 use tracing_subscriber::{fmt::format::FmtSpan, prelude::*};
 
 use super::{lines::Lines, process::own_process, sample, send};
@@ -178,4 +178,24 @@ async fn a_relay_counts_its_sends_and_shows_the_backlog_and_its_age() {
     for (series, value) in [(confirmed, 4), ("refused", 0), ("backlog", 0), ("oldest_seconds", 0)] {
         until(&metrics, &format!("outbox_{series}"), value).await;
     }
+}
+
+#[tokio::test]
+async fn each_partition_shows_its_backlog_and_whether_this_replica_serves_it() {
+    let Some(url) = own_process().await else { return };
+    let (metrics, broker, accounts) = (install(), connect(url).await, Partitioned::new("a", 2));
+    broker.declare(accounts.group("g")).await.unwrap();
+    for _ in 0..5 {
+        broker.publisher().send(Destination::queue("a.g.1"), Message::text("")).await.unwrap();
+    }
+    let replica = builder(&broker).partitions(accounts.group("g")).prefetch(2);
+    let replica = replica.handler(async |delivery: Delivery| delivery.cancelled().await);
+    let replica = replica.start().await.unwrap();
+
+    for (partition, backlog) in [(0, 0), (1, 3)] {
+        until(&metrics, &format!(r#"partition_serving{{queue="a.g.{partition}"}}"#), 1).await;
+        until(&metrics, &format!(r#"backlog{{queue="a.g.{partition}"}}"#), backlog).await;
+    }
+    replica.pause().await;
+    until(&metrics, r#"partition_serving{queue="a.g.0"}"#, 0).await;
 }

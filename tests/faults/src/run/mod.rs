@@ -59,7 +59,8 @@ pub async fn run(options: Options, folder: &Path) -> Record {
         run.record.span = began..now();
         drop((probes, quiet));
         run.record.incidents.extend(outcome.err());
-        run.wind_down(&Vec::from_iter(fleet.replicas())).await;
+        let replicas = Vec::from_iter(fleet.replicas());
+        run.wind_down(&replicas, replicas.len()).await;
     };
     tokio::select! {
         () = whole_run => {}

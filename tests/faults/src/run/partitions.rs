@@ -58,7 +58,9 @@ pub async fn partitions(options: Options, folder: &Path) -> Record {
         let outcome = walk.take_all(options).await;
         walk.run.record.span = began..now();
         walk.run.record.incidents.extend(outcome.err());
-        walk.run.wind_down(&walk.live).await;
+        // Only a partition's owner subscribes to it.
+        let consumers = if options.competing { walk.live.len() } else { 1 };
+        walk.run.wind_down(&walk.live, consumers).await;
     };
     tokio::select! {
         () = whole_run => {}

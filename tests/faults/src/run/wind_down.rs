@@ -8,10 +8,11 @@ use super::Run;
 use crate::{journal::Series, record::Signal, wait::until};
 
 impl Run<'_> {
-    pub(super) async fn wind_down(&mut self, replicas: &[usize]) {
+    /// Each queue must end with as many `consumers`.
+    pub(super) async fn wind_down(&mut self, replicas: &[usize], consumers: usize) {
         let outcomes = [
             self.stop([self.fleet.publisher()]).await,
-            self.until_all_subscribed(replicas.len()).await,
+            self.until_subscribed(consumers).await,
             until("the queues are not empty", async || self.is_idle().await).await,
             self.stop(replicas.iter().copied()).await,
         ];
@@ -30,17 +31,17 @@ impl Run<'_> {
         self.fleet.settle().await
     }
 
-    /// A standby that has died leaves no other trace.
-    async fn until_all_subscribed(&self, replicas: usize) -> Result<(), String> {
+    /// A standby that has died, or one that should have left, leaves no other trace.
+    async fn until_subscribed(&self, expected: usize) -> Result<(), String> {
         let mut counts = Vec::from_iter(self.queues.iter().map(|queue| (queue.as_str(), 0)));
-        let whole = until("some replica has not one consumer for each queue", async || {
+        let whole = until("some queue has the wrong number of consumers", async || {
             let consumers = self.cluster.list_consumers().await;
             for (queue, count) in &mut counts {
                 *count = consumers.iter().filter(|found| found.queue == *queue).count();
             }
-            counts.iter().all(|&(_, count)| count == replicas)
+            counts.iter().all(|&(_, count)| count == expected)
         });
-        whole.await.map_err(|what| format!("{what}: {counts:?}"))
+        whole.await.map_err(|what| format!("{what}, which is {expected}: {counts:?}"))
     }
 
     async fn is_idle(&self) -> bool {
