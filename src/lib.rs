@@ -89,7 +89,7 @@ pub use tokio_rustls::rustls;
 #[cfg(feature = "tower")]
 pub use self::listener::TowerListener;
 pub use self::{
-    broker::{Broker, QueueInfo},
+    broker::{Broker, BrokerHealth, QueueInfo},
     connection::{BrokerSettings, Credentials, CredentialsProvider, Secret, TlsSettings},
     container::{
         Consumers, ContainerBuilder, ContainerGroup, ContainerSettings, HasListener, Health,
@@ -98,10 +98,13 @@ pub use self::{
     error::{Error, ErrorKind},
     listener::{
         AckHandle, AckMode, BatchHandler, BatchListener, BatchOutcome, Blocking, Delivery, Failure,
-        FailureError, FailureKind, FromDelivery, Handler, IntoReply, Json, MarkFailure,
-        MessageListener, Middleware, Next, Router, State, blocking, classify,
+        FailureError, FailureKind, FromDelivery, FromRef, Handler, IntoReply, Json, MarkFailure,
+        MessageListener, Middleware, Next, Router, State, TypedArguments, blocking, classify,
     },
-    message::{DeliveryMode, Destination, HeaderValue, Headers, Message, OpaqueValue, Priority},
+    message::{
+        DeliveryMode, Destination, HeaderValue, Headers, IntoDestination, Message, OpaqueValue,
+        Priority, TypedMessage,
+    },
     publisher::{Publisher, SendError},
     retry::{CircuitBreaker, Exhausted, RateLimit, RetryPolicy},
     telemetry::{Event, Trouble},

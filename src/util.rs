@@ -71,6 +71,17 @@ pub(crate) async fn sleep_if_some(wait: Option<Duration>) {
     }
 }
 
+/// Why a database does not answer in time, in a test.
+pub(crate) const PAUSED_CLOCK: &str = "tokio's clock is paused, and jumps past every time limit \
+    while a database works; test on the normal clock, where a `TestContainer` skips its waits too";
+
+/// Whether a test has paused tokio's clock.
+pub(crate) fn is_clock_paused() -> bool {
+    let before = Instant::now();
+    std::thread::sleep(Duration::from_micros(1));
+    Instant::now() == before
+}
+
 /// No user code runs under our locks, so a poisoned one holds nothing half-changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,5 +1,6 @@
 //! The handle that users start from.
 
+mod health;
 mod shutdown;
 mod topology;
 
@@ -11,7 +12,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub(crate) use self::shutdown::Participant;
 use self::shutdown::Shutdown;
-pub use self::topology::QueueInfo;
+pub use self::{health::BrokerHealth, topology::QueueInfo};
 use crate::{
     Error,
     connection::{BrokerSettings, Connector, Link},

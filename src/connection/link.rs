@@ -104,6 +104,10 @@ impl Link {
         timeout_at(deadline, work).await.map_err(late)?
     }
 
+    pub(crate) fn is_connected(&self) -> bool {
+        self.live().is_some()
+    }
+
     pub(crate) fn blocked(&self) -> Option<String> {
         self.live()?.blocked()
     }

@@ -59,7 +59,7 @@ impl AsyncProcessingConsumer {
             stopping: false,
             worker: context.worker(status.stalls.clone(), &bell),
             bell,
-            calls: Calls::new(&context.container),
+            calls: Calls::new(&context),
             disposer: Arc::new(Disposer {
                 status: Arc::clone(&status),
                 retiring: retiring.clone(),

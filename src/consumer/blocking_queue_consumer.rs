@@ -85,6 +85,7 @@ impl BlockingQueueConsumer {
             },
             lost: CancellationToken::new(),
             manual_ack: context.container.rules.ack_mode == AckMode::Manual,
+            publisher: Box::new(context.container.broker.publisher()),
         });
         Ok(Self {
             context,

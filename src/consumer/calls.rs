@@ -4,25 +4,29 @@ use std::{
     future::{pending, poll_fn},
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::oneshot, task::JoinSet, time::Instant};
 use tokio_util::sync::ReusableBoxFuture;
 
-use super::ContainerContext;
+use super::QueueContext;
 use crate::{
     listener::AckMode,
     protocol::{Call, Event},
+    util::lock,
 };
 
 /// After a call that kept the thread this long, the runtime's other tasks get a turn.
 const LONG_CALL: Duration = Duration::from_millis(1);
+/// A busy worker looks at the age of one message in this time.
+const SAMPLE_AGE: Duration = Duration::from_millis(10);
 
 /// Dropping it aborts the calls.
 pub(super) struct Calls {
-    container: Arc<ContainerContext>,
+    context: Arc<QueueContext>,
+    next_sample: Instant,
     manual: bool,
     /// With one call at a time, the worker's own task runs it, which costs no spawn and no wake-up.
     inline: Option<ReusableBoxFuture<'static, (Call, Duration)>>,
@@ -35,11 +39,13 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    pub(super) fn new(container: &Arc<ContainerContext>) -> Self {
+    pub(super) fn new(context: &Arc<QueueContext>) -> Self {
+        let container = &context.container;
         let manual = container.rules.ack_mode == AckMode::Manual;
         let inline = container.rules.in_flight == 1 && !manual;
         Self {
-            container: Arc::clone(container),
+            context: Arc::clone(context),
+            next_sample: Instant::now(),
             manual,
             inline: inline.then(|| ReusableBoxFuture::new(pending())),
             inline_running: false,
@@ -53,7 +59,14 @@ impl Calls {
         if self.manual {
             self.returns.push(call.batch[0].delivery.watch_return());
         }
-        let container = Arc::clone(&self.container);
+        if now >= self.next_sample {
+            self.next_sample = now + SAMPLE_AGE;
+            if let Some(age) = call.batch[0].delivery.age(SystemTime::now()) {
+                self.context.meters.message_age.record(age);
+                *lock(&self.context.message_age) = Some((now, age));
+            }
+        }
+        let container = Arc::clone(&self.context.container);
         let running = async move {
             container.pipeline.call(&mut call.batch).await;
             (call, now.elapsed())

@@ -1,6 +1,9 @@
 //! What the workers of a container share, and what those of one queue share.
 
-use std::sync::{Arc, Mutex, atomic::AtomicBool};
+use std::{
+    sync::{Arc, Mutex, atomic::AtomicBool},
+    time::Duration,
+};
 
 use tokio::{
     sync::{Notify, OnceCell},
@@ -10,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Pipeline,
+    counts::{CopyCounts, CountedQueue},
     log::{OutageLimits, QueueLog},
     replies::Replies,
 };
@@ -66,6 +70,9 @@ pub(crate) struct QueueContext {
     pub(crate) stopping: CancellationToken,
     pub(crate) meters: QueueMeters,
     pub(crate) log: QueueLog,
+    pub(crate) backlog: Arc<CountedQueue>,
+    /// When a call was last sampled, and how old its message was.
+    pub(crate) message_age: Mutex<Option<(Instant, Duration)>>,
     declared: tokio::sync::Mutex<Option<Declared>>,
 }
 
@@ -78,17 +85,20 @@ pub(crate) struct Common {
     slots: Option<SharedSlots>,
     parking_checked: OnceCell<()>,
     outages: Arc<OutageLimits>,
+    pub(crate) copies: CopyCounts,
 }
 
 impl Common {
-    pub(crate) fn new(name: &str, rules: &Rules, slots: Option<SharedSlots>) -> Arc<Self> {
+    /// For a group, `queue` is any of its partitions.
+    pub(crate) fn new(queue: &Queue, rules: &Rules, slots: Option<SharedSlots>) -> Arc<Self> {
         Arc::new(Self {
             unpacked: Budget::new(rules.max_decompressed_size),
             usual: UsualCall::default(),
             gate: Gate::new(rules.circuit_breaker),
             slots,
             parking_checked: OnceCell::new(),
-            outages: OutageLimits::new(name),
+            outages: OutageLimits::new(queue.group.as_deref().unwrap_or(queue.name())),
+            copies: CopyCounts::new(queue, rules),
         })
     }
 }
@@ -101,8 +111,7 @@ impl QueueContext {
         queue: Queue,
         group: Option<&Arc<Common>>,
     ) -> Arc<Self> {
-        let common =
-            group.cloned().unwrap_or_else(|| Common::new(queue.name(), &container.rules, None));
+        let common = group.cloned().unwrap_or_else(|| Common::new(&queue, &container.rules, None));
         let mut topology = container.topology.clone();
         topology.push(queue.clone().into());
         let delays = container.rules.retry.delayed.iter();
@@ -119,9 +128,11 @@ impl QueueContext {
             marks: publishing.container_channel(),
             marks_refused: false.into(),
             stopping: CancellationToken::new(),
-            meters: QueueMeters::new((!queue.is_temporary()).then(|| queue.name())),
+            meters: QueueMeters::new(queue.label()),
             log: QueueLog::new(queue.name(), &common.outages),
             common,
+            backlog: CountedQueue::new(queue.name()),
+            message_age: Mutex::default(),
             declared: None.into(),
             queue,
         })
@@ -204,7 +215,9 @@ impl QueueContext {
         error.context(format_args!("cannot consume queue {:?}", self.queue.name()))
     }
 
-    pub(crate) fn emit(&self, event: impl FnOnce(String) -> Event) {
-        self.container.broker.0.events.emit(event(self.queue.name().to_owned()));
+    /// `event` gets the names of the container and the queue.
+    pub(crate) fn emit(&self, event: impl FnOnce(String, String) -> Event) {
+        let event = event(self.container.name.clone(), self.queue.name().to_owned());
+        self.container.broker.0.events.emit(event);
     }
 }

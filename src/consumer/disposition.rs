@@ -54,9 +54,15 @@ impl Disposer {
                 parked.headers.extend(group.map(|group| (copy::FAILED_GROUP, group)));
                 self.set_aside("park", parked, &place, queue).await?;
                 context.meters.parked.increment(1);
+                context.common.copies.note_parked();
                 context.log.failed(&unsettled.delivery, attempts, &error, Fate::Parked(&place));
                 let message_id = unsettled.delivery.id().map(str::to_owned);
-                context.emit(|queue| Event::Parked { queue, message_id, error });
+                context.emit(|container, queue| Event::Parked {
+                    container,
+                    queue,
+                    message_id,
+                    error,
+                });
             }
             Disposition::Delay { wait, error, asked } => {
                 let queue = queues::delay_queue(context.queue.name(), wait);
@@ -73,6 +79,7 @@ impl Disposer {
                     return Some(Disposed::Hold(wait));
                 }
                 context.meters.delayed.increment(1);
+                context.common.copies.note_delayed(queue.name());
                 context.log.failed(&unsettled.delivery, attempts, &error, Fate::Delayed(wait));
             }
             Disposition::Renew => {

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use crate::{
@@ -73,14 +73,7 @@ impl QueueLog {
     }
 
     fn record(&self, error: &str, continuing: bool) -> bool {
-        let mut trouble = lock(&self.trouble);
-        let earlier = trouble.take().filter(|_| continuing);
-        let news = earlier.as_ref().is_none_or(|earlier| earlier.error != error);
-        *trouble = Some(Trouble {
-            error: error.to_owned(),
-            since: earlier.map_or_else(SystemTime::now, |earlier| earlier.since),
-        });
-        news
+        Trouble::record(&mut lock(&self.trouble), error, continuing)
     }
 
     pub(crate) fn recovered(&self) {

@@ -4,6 +4,7 @@ mod async_processing_consumer;
 mod blocking_queue_consumer;
 mod calls;
 mod context;
+mod counts;
 mod disposition;
 mod log;
 mod marks;
@@ -15,6 +16,7 @@ mod status;
 pub(crate) use self::{
     async_processing_consumer::AsyncProcessingConsumer,
     context::{Common, ConsumerOptions, ContainerContext, QueueContext},
+    counts::CountedQueue,
     pipeline::{Endpoint, Pipeline},
     status::{Phase, Status},
 };

@@ -89,13 +89,19 @@ impl Status {
         match phase {
             Phase::Consuming if failed_before => {
                 context.log.recovered();
-                context.emit(|queue| Event::ConsumerRecovered { queue });
+                context.emit(|container, queue| Event::ConsumerRecovered { container, queue });
             }
-            Phase::Consuming => context.emit(|queue| Event::ConsumerStarted { queue }),
+            Phase::Consuming => {
+                context.emit(|container, queue| Event::ConsumerStarted { container, queue })
+            }
             Phase::Failed(error) => {
                 context.meters.consumer_failures.increment(1);
                 if context.log.stalled(&error.to_string(), failed_before) || !failed_before {
-                    context.emit(|queue| Event::ConsumerFailed { queue, error });
+                    context.emit(|container, queue| Event::ConsumerFailed {
+                        container,
+                        queue,
+                        error,
+                    });
                 }
             }
             Phase::Starting | Phase::StandingBy => {}

@@ -41,9 +41,11 @@ struct Parts {
     topology: Vec<Declaration>,
     middleware: Vec<Box<dyn Middleware>>,
     key: Option<KeyFn>,
-    /// A call to `settings` has undone an earlier one.
-    overwritten: bool,
+    /// They go on top of `settings`, whichever came first.
+    setters: Vec<Setter>,
 }
+
+type Setter = Box<dyn FnOnce(&mut ContainerSettings) + Send + Sync>;
 
 /// A builder's parts, checked.
 pub(crate) struct Blueprint {
@@ -67,7 +69,7 @@ impl ContainerBuilder {
             topology: Vec::new(),
             middleware: Vec::new(),
             key: None,
-            overwritten: false,
+            setters: Vec::new(),
         };
         Self { parts, stage: NeedsListener(()) }
     }
@@ -116,9 +118,9 @@ impl Parts {
 macro_rules! setters {
     ($($name:ident($argument:ident: $type:ty) = $value:expr;)*) => {$(
         #[doc = concat!("Sets [`ContainerSettings::", stringify!($name), "`].")]
-        pub fn $name(mut self, $argument: $type) -> Self {
-            self.parts.settings.$name = $value;
-            self
+        pub fn $name(self, $argument: $type) -> Self {
+            let value = $value;
+            self.set(move |settings| settings.$name = value)
         }
     )*};
 }
@@ -174,14 +176,17 @@ impl<Stage> ContainerBuilder<Stage> {
 
     /// Sets [`batch_size`](ContainerSettings::batch_size) and
     /// [`batch_wait`](ContainerSettings::batch_wait) for a batch listener.
-    pub fn batch(mut self, size: usize, wait: Duration) -> Self {
-        (self.parts.settings.batch_size, self.parts.settings.batch_wait) = (size, wait);
+    pub fn batch(self, size: usize, wait: Duration) -> Self {
+        self.set(move |settings| (settings.batch_size, settings.batch_wait) = (size, wait))
+    }
+
+    fn set(mut self, setter: impl FnOnce(&mut ContainerSettings) + Send + Sync + 'static) -> Self {
+        self.parts.setters.push(Box::new(setter));
         self
     }
 
-    /// Sets all settings at once. It must come before any method that sets one, or the start fails.
+    /// Sets all settings at once. A method that sets one wins over this, before it or after.
     pub fn settings(mut self, settings: ContainerSettings) -> Self {
-        self.parts.overwritten |= self.parts.settings != ContainerSettings::default();
         self.parts.settings = settings;
         self
     }
@@ -197,7 +202,7 @@ impl<Stage> ContainerBuilder<Stage> {
         circuit_breaker(breaker: CircuitBreaker) = Some(breaker);
         rate_limit(limit: RateLimit) = Some(limit);
         call_timeout(limit: Duration) = Some(limit);
-        reply_to(destination: Destination) = Some(destination);
+        reply_to(destination: impl Into<Destination>) = Some(destination.into());
         expedite(on: bool) = on;
         exclusive(on: bool) = on;
         consumer_priority(priority: i32) = priority;
@@ -226,19 +231,15 @@ impl ContainerBuilder<HasListener> {
     pub(crate) fn check(self) -> Result<Blueprint, Error> {
         let Parts {
             broker,
-            settings,
+            mut settings,
             mut queues,
             mut partitions,
             mut topology,
             middleware,
             key,
-            overwritten,
+            setters,
         } = self.parts;
-        ensure!(
-            !overwritten,
-            InvalidSettings,
-            "`settings(...)` would undo the settings made before it; call it first"
-        );
+        setters.into_iter().for_each(|set| set(&mut settings));
         queues.extend(settings.queues.iter().map(Queue::from));
         ensure!(
             partitions.is_empty() || partitions.len() + queues.len() == 1,
@@ -290,10 +291,8 @@ impl ContainerBuilder<HasListener> {
 
 impl<Stage> fmt::Debug for ContainerBuilder<Stage> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Parts { settings, queues, .. } = &self.parts;
         f.debug_struct("ContainerBuilder")
-            .field("queues", queues)
-            .field("settings", settings)
+            .field("queues", &self.parts.queues)
             .finish_non_exhaustive()
     }
 }

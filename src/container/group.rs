@@ -31,6 +31,10 @@ pub struct ContainerGroup {
 
 /// Something that works for a group's listeners, and so stops after them.
 pub(crate) trait Companion: fmt::Debug + Send + Sync {
+    fn is_ready(&self) -> bool;
+
+    fn is_live(&self) -> bool;
+
     fn stop_within(&self, limit: Duration) -> BoxFuture<'_, ()>;
 }
 
@@ -78,6 +82,16 @@ impl ContainerGroup {
     /// The health of each container.
     pub fn health(&self) -> Vec<Health> {
         self.containers.iter().map(ListenerContainer::health).collect()
+    }
+
+    /// Whether every container [is ready](Health::is_ready), and the relay if it has one.
+    pub fn is_ready(&self) -> bool {
+        self.health().iter().all(Health::is_ready) && self.companions.iter().all(|it| it.is_ready())
+    }
+
+    /// Whether every container [is live](Health::is_live), and the relay if it has one.
+    pub fn is_live(&self) -> bool {
+        self.health().iter().all(Health::is_live) && self.companions.iter().all(|it| it.is_live())
     }
 
     /// Stops all at once, within the longest of their stop timeouts, and adds up their reports.

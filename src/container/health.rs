@@ -45,6 +45,9 @@ impl Health {
 }
 
 /// The state of one queue of a container.
+///
+/// The three counts are read from the broker every 10 s, and more rarely if there are over 250 queues
+/// to count. Each is `None` while the broker cannot be asked.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct QueueHealth {
@@ -58,13 +61,41 @@ pub struct QueueHealth {
     pub workers: usize,
     /// The deliveries in a listener call.
     pub in_flight: usize,
-    /// For a partition, the messages that wait on the broker. It is counted every 10 s or sooner.
+    /// The messages that wait on the broker, without those that a consumer holds.
     pub backlog: Option<u32>,
+    /// The messages in its parking queue, which for a partition is its group's. It is `None` if
+    /// failed messages go to no queue by name.
+    pub parked: Option<u32>,
+    /// The messages that wait in its delay queues for a retry.
+    pub delayed: Option<u32>,
+    /// How long before its call the latest message was sent, by its
+    /// [timestamp](crate::Message::timestamp). It is `None` once the queue has been idle for 10 s,
+    /// and is serialized in seconds.
+    #[serde(rename = "message_age_seconds", serialize_with = "seconds")]
+    pub message_age: Option<Duration>,
     /// The age of the oldest delivery that is not settled. It is serialized in seconds.
     #[serde(rename = "oldest_unacked_seconds", serialize_with = "seconds")]
     pub oldest_unacked: Option<Duration>,
     /// Why it is stalled, slowed or recovering, or last was.
     pub last_error: Option<Trouble>,
+}
+
+impl QueueHealth {
+    pub(super) fn stopped(queue: &str) -> Self {
+        Self {
+            queue: queue.to_owned(),
+            state: QueueState::Stopped,
+            wanted_workers: 0,
+            workers: 0,
+            in_flight: 0,
+            backlog: None,
+            parked: None,
+            delayed: None,
+            message_age: None,
+            oldest_unacked: None,
+            last_error: None,
+        }
+    }
 }
 
 /// What a queue's workers are doing.

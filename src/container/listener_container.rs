@@ -1,6 +1,7 @@
 //! The container as its user sees it.
 
 use std::{
+    collections::HashMap,
     fmt,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::Duration,
@@ -14,7 +15,7 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    Consumers, ContainerBuilder, ContainerSettings, Health, QueueHealth, QueueState, StopReport,
+    Consumers, ContainerBuilder, ContainerSettings, Health, QueueHealth, StopReport,
     builder::Blueprint,
     partitions::ONLY_PARTITIONS,
     supervisor::{Plan, Pool, Run, Seat, Supervisor},
@@ -142,7 +143,7 @@ impl ListenerContainer {
         let partitions = self.supervisor.partitions.as_ref();
         let common = partitions.map(|partitions| {
             let slots = SharedSlots::new(self.settings().in_flight);
-            Common::new(partitions.name(), &container.rules, Some(slots))
+            Common::new(&partitions.queues[0], &container.rules, Some(slots))
         });
         let found: Vec<_> = queues
             .into_iter()
@@ -376,24 +377,11 @@ impl ListenerContainer {
     /// The current state. It asks the broker nothing, so it is cheap enough for any probe.
     pub fn health(&self) -> Health {
         let (container, plan) = (&self.supervisor.container, lock(&self.supervisor.plan));
-        let of_queue = |queue: &Queue| {
-            let pool = plan
-                .run
-                .iter()
-                .flat_map(|run| &run.pools)
-                .find(|pool| pool.context.queue.name() == queue.name());
-            pool.map(|pool| pool.health(&plan.consumers, plan.paused)).unwrap_or_else(|| {
-                QueueHealth {
-                    queue: queue.name().to_owned(),
-                    state: QueueState::Stopped,
-                    wanted_workers: 0,
-                    workers: 0,
-                    in_flight: 0,
-                    backlog: None,
-                    oldest_unacked: None,
-                    last_error: None,
-                }
-            })
+        let pools = plan.run.iter().flat_map(|run| &run.pools);
+        let pools: HashMap<_, _> = pools.map(|pool| (pool.context.queue.name(), pool)).collect();
+        let of_queue = |queue: &Queue| match pools.get(queue.name()) {
+            Some(pool) => pool.health(&plan.consumers, plan.paused),
+            None => QueueHealth::stopped(queue.name()),
         };
         Health {
             name: container.name.clone(),

@@ -9,7 +9,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Delivery, Failure, FromDelivery, MessageListener, State, handler::WithState};
+use super::{Delivery, Failure, FromDelivery, FromRef, MessageListener, State, handler::WithState};
 
 /// Handles deliveries in batches. An [async function](BatchHandler) is the shorter way to write
 /// one.
@@ -85,6 +85,7 @@ impl BatchOutcome {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a batch handler",
     note = "a batch handler is an `async fn(Vec<T>)` or `async fn(State<{S}>, Vec<T>)`, where `T` is an extractor such as `Json<Order>`",
+    note = "`Json` and `State` must be `rabbit_listener`'s; axum's have the same names, and do not work here",
     note = "it must return `()`, `Result<(), Failure>`, or a `Vec` with one such result for each item"
 )]
 pub trait BatchHandler<Args, S = ()>: Send + Sync + Sized + 'static {
@@ -114,15 +115,15 @@ where
 }
 
 #[diagnostic::do_not_recommend]
-impl<F, Fut, T: FromDelivery<S> + Send, S: Clone + Sync> BatchHandler<(S, T), S> for F
+impl<F, Fut, T: FromDelivery<S> + Send, S: Sync, Part: FromRef<S>> BatchHandler<(Part, T), S> for F
 where
-    F: FnOnce(State<S>, Vec<T>) -> Fut + Clone + Send + Sync + 'static,
+    F: FnOnce(State<Part>, Vec<T>) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output: Into<BatchOutcome>> + Send,
 {
     type Item = T;
 
     async fn call(&self, items: Vec<T>, state: &S) -> BatchOutcome {
-        let call = self.clone()(State(state.clone()), items);
+        let call = self.clone()(State(Part::from_ref(state)), items);
         call.await.into()
     }
 }

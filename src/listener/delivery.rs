@@ -1,6 +1,7 @@
 //! A message, and the context of the call that handles it.
 
 use std::{
+    borrow::Borrow,
     fmt,
     ops::Deref,
     sync::{Arc, Mutex, MutexGuard},
@@ -13,11 +14,11 @@ use super::{Failure, Threads, batch::Seat};
 use crate::{
     amqp::{Envelope, Inbound},
     message::{DELIVERY_COUNT, Destination, Message},
+    publisher::Publisher,
     util::lock,
 };
 
 /// What the deliveries of one channel share.
-#[derive(Debug)]
 pub(crate) struct Source {
     pub(crate) queue: String,
     /// The container is stopping, or the channel is gone.
@@ -25,6 +26,15 @@ pub(crate) struct Source {
     /// The channel is gone.
     pub(crate) lost: CancellationToken,
     pub(crate) manual_ack: bool,
+    /// To prove that a user's future is `Send`, the compiler would otherwise walk a whole connection,
+    /// which takes it past its recursion limit.
+    pub(crate) publisher: Box<dyn Borrow<Publisher> + Send + Sync>,
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Source").field(&self.queue).finish()
+    }
 }
 
 /// What passes between the container and the listener during one attempt.
@@ -124,6 +134,12 @@ impl Delivery {
             Some(threads) => tokio::select! { () = stopping => {}, () = threads.cancelled() => {} },
             None => stopping.await,
         }
+    }
+
+    /// A publisher of the container's broker. A [`Handler`](crate::Handler) can take one as an
+    /// argument. What it has sent stays sent if the call then fails, and a retry sends it again.
+    pub fn publisher(&self) -> &Publisher {
+        (*self.inner.source.publisher).borrow()
     }
 
     /// Sets the reply. If the call succeeds, it is sent to the message's `reply_to`, or else to the

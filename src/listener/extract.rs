@@ -6,7 +6,10 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 use super::{Delivery, Failure};
-use crate::message::{Headers, Message};
+use crate::{
+    message::{Headers, Message, TypedMessage},
+    publisher::Publisher,
+};
 
 /// A type that a [`Handler`](crate::Handler) can take as an argument. `S` is the container's
 /// [state](crate::ContainerBuilder::state).
@@ -24,7 +27,8 @@ use crate::message::{Headers, Message};
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a handler's argument",
-    note = "take `Json<T>`, `String`, `Bytes`, `Headers`, `Message`, `Delivery` or `State<S>`, or implement `FromDelivery`"
+    note = "`Json` and `State` must be `rabbit_listener`'s; axum's have the same names, and do not work here",
+    note = "take `Json<T>`, a `TypedMessage`, `String`, `Bytes`, `Headers`, `Message`, `Delivery`, `Publisher` or `State<S>`, or implement `FromDelivery`"
 )]
 pub trait FromDelivery<S = ()>: Sized {
     /// Makes the argument. A body that does not decode should be a [permanent](Failure::permanent)
@@ -42,13 +46,56 @@ impl<S, T: DeserializeOwned> FromDelivery<S> for Json<T> {
     }
 }
 
-/// A clone of the container's [state](crate::ContainerBuilder::state).
+/// The body [as that type](Message::to_typed).
+#[diagnostic::do_not_recommend]
+impl<S, T: TypedMessage> FromDelivery<S> for T {
+    fn from_delivery(delivery: &Delivery, _: &S) -> Result<Self, Failure> {
+        Ok(delivery.to_typed()?)
+    }
+}
+
+/// A clone of the container's [state](crate::ContainerBuilder::state), or [a part](FromRef) of it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct State<S>(pub S);
 
-impl<S: Clone> FromDelivery<S> for State<S> {
+impl<S, T: FromRef<S>> FromDelivery<S> for State<T> {
     fn from_delivery(_: &Delivery, state: &S) -> Result<Self, Failure> {
-        Ok(Self(state.clone()))
+        Ok(Self(T::from_ref(state)))
+    }
+}
+
+/// A part of the state `S`, which a handler can take as [`State`] in place of the whole.
+///
+/// ```
+/// use rabbit_listener::{ContainerBuilder, FromRef, HasListener, State};
+///
+/// #[derive(Clone)]
+/// struct Mailer;
+///
+/// struct App {
+///     mailer: Mailer,
+/// }
+///
+/// impl FromRef<App> for Mailer {
+///     fn from_ref(app: &App) -> Self {
+///         app.mailer.clone()
+///     }
+/// }
+///
+/// async fn welcome(State(mailer): State<Mailer>, address: String) {}
+///
+/// fn listen(builder: ContainerBuilder, app: App) -> ContainerBuilder<HasListener> {
+///     builder.state(app).handler(welcome)
+/// }
+/// ```
+pub trait FromRef<S> {
+    /// Takes the part, for each call.
+    fn from_ref(state: &S) -> Self;
+}
+
+impl<S: Clone> FromRef<S> for S {
+    fn from_ref(state: &S) -> Self {
+        state.clone()
     }
 }
 
@@ -91,6 +138,8 @@ extractors! {
     Headers = |delivery| delivery.headers().clone();
     Message = |delivery| delivery.message().clone();
     Delivery = |delivery| delivery.clone();
+    /// A publisher of the container's broker.
+    Publisher = |delivery| delivery.publisher().clone();
 }
 
 /// Lets the handler deal with a failure to extract.

@@ -34,12 +34,12 @@ pub use self::{
     batch::{BatchHandler, BatchListener, BatchOutcome},
     blocking::{Blocking, blocking},
     delivery::Delivery,
-    extract::{FromDelivery, Json, State},
+    extract::{FromDelivery, FromRef, Json, State},
     failure::{Failure, FailureError, FailureKind, MarkFailure, classify},
     handler::Handler,
     middleware::{Middleware, Next},
     reply::IntoReply,
-    router::Router,
+    router::{Router, TypedArguments},
 };
 
 /// Handles deliveries. An [async function](Handler) is the shorter way to write one.

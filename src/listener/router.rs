@@ -4,10 +4,8 @@ use std::{collections::HashMap, fmt, marker::PhantomData};
 
 use futures::future::BoxFuture;
 
-use super::{Delivery, Failure, Handler};
-
-/// Where Spring AMQP's JSON converter puts the type.
-const SPRING_TYPE_ID: &str = "__TypeId__";
+use super::{Delivery, Failure, Handler, Json};
+use crate::message::TypedMessage;
 
 /// A [`Handler`] that picks another one for each message. A message that matches no route, and
 /// finds no fallback, is parked.
@@ -31,11 +29,60 @@ pub struct Router<S = ()> {
     fallback: Option<Route<S>>,
 }
 
-#[derive(Debug, PartialEq)]
 enum By {
     Type,
     Header(String),
     RoutingKey,
+    Function(Box<Names>),
+}
+
+type Names = dyn Fn(&Delivery) -> Result<Vec<String>, Failure> + Send + Sync;
+
+impl fmt::Display for By {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Type => f.write_str("type"),
+            Self::Header(header) => write!(f, "{header:?} header"),
+            Self::RoutingKey => f.write_str("routing key"),
+            Self::Function(_) => f.write_str("name"),
+        }
+    }
+}
+
+/// The arguments of a handler whose last one is a [`TypedMessage`], by which [`Router::on`] routes.
+#[diagnostic::on_unimplemented(
+    message = "`on` cannot tell which messages this handler takes",
+    note = "its last argument must be a `TypedMessage`; for any other handler, name the route with `.route(name, handler)`"
+)]
+pub trait TypedArguments {
+    /// The type's [name](TypedMessage::TYPE).
+    const TYPE: &'static str;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: TypedMessage> TypedArguments for T {
+    const TYPE: &'static str = T::TYPE;
+}
+
+macro_rules! ending_in_typed {
+    ($($arguments:ty: $($T:ident)*;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($T,)* Last: TypedArguments> TypedArguments for $arguments {
+            const TYPE: &'static str = Last::TYPE;
+        }
+    )*};
+}
+ending_in_typed! {
+    Json<Last>:;
+    Result<Last, Failure>:;
+    (Last,):;
+    (A, Last): A;
+    (A, B, Last): A B;
+    (A, B, C, Last): A B C;
+    (A, B, C, D, Last): A B C D;
+    (A, B, C, D, E, Last): A B C D E;
+    (A, B, C, D, E, G, Last): A B C D E G;
+    (A, B, C, D, E, G, H, Last): A B C D E G H;
 }
 
 type Route<S> = Box<dyn ErasedHandler<S>>;
@@ -83,6 +130,35 @@ impl<S: 'static> Router<S> {
         Self::new(By::RoutingKey)
     }
 
+    /// Routes on the names that `names` finds in a delivery. The first that has a route wins. If it
+    /// fails, so does the call.
+    ///
+    /// ```
+    /// use rabbit_listener::{Json, Router};
+    ///
+    /// // MassTransit's, whose `messageType` is a list.
+    /// #[derive(serde::Deserialize)]
+    /// #[serde(rename_all = "camelCase")]
+    /// struct Envelope<T> {
+    ///     message_type: Vec<String>,
+    ///     message: T,
+    /// }
+    ///
+    /// async fn placed(Json(envelope): Json<Envelope<u64>>) {}
+    ///
+    /// let router: Router = Router::by(|delivery| {
+    ///     Ok(delivery.to_json::<Envelope<serde::de::IgnoredAny>>()?.message_type)
+    /// })
+    /// .route("urn:message:Shop:OrderPlaced", placed);
+    /// ```
+    pub fn by<I: IntoIterator<Item: Into<String>>>(
+        names: impl Fn(&Delivery) -> Result<I, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        let names =
+            move |delivery: &Delivery| Ok(names(delivery)?.into_iter().map(Into::into).collect());
+        Self::new(By::Function(Box::new(names)))
+    }
+
     fn new(by: By) -> Self {
         Self { by, exact: HashMap::new(), patterns: Vec::new(), fallback: None }
     }
@@ -102,12 +178,22 @@ impl<S: 'static> Router<S> {
         let taken = self.exact.contains_key(&name)
             || self.patterns.iter().any(|(known, _)| *known == words);
         assert!(!taken, "the router has two routes for {name:?}");
-        if self.by == By::RoutingKey && words.iter().any(|word| word == "*" || word == "#") {
+        if matches!(self.by, By::RoutingKey) && words.iter().any(|word| word == "*" || word == "#")
+        {
             self.patterns.push((words, route));
         } else {
             self.exact.insert(name, route);
         }
         self
+    }
+
+    /// Sends `handler` the [typed messages](TypedMessage) that it takes as its last argument.
+    ///
+    /// # Panics
+    /// If that type already has a route.
+    #[track_caller]
+    pub fn on<Args: TypedArguments + 'static>(self, handler: impl Handler<Args, S>) -> Self {
+        self.route(Args::TYPE, handler)
     }
 
     /// Sends the messages that match no route to `handler`.
@@ -116,11 +202,18 @@ impl<S: 'static> Router<S> {
     }
 
     fn pick(&self, delivery: &Delivery) -> Result<&Route<S>, Failure> {
-        let names = match &self.by {
-            By::Type => [delivery.message_type(), delivery.headers().get_str(SPRING_TYPE_ID)],
-            By::Header(header) => [delivery.headers().get_str(header), None],
-            By::RoutingKey => [Some(delivery.routing_key()), None],
-        };
+        match &self.by {
+            By::Type => self.find(delivery.type_names()),
+            By::Header(header) => self.find(delivery.headers().get_str(header).into_iter()),
+            By::RoutingKey => self.find(std::iter::once(delivery.routing_key())),
+            By::Function(names) => self.find(names(delivery)?.iter().map(String::as_str)),
+        }
+    }
+
+    fn find<'a>(
+        &self,
+        mut names: impl Iterator<Item = &'a str> + Clone,
+    ) -> Result<&Route<S>, Failure> {
         let by_name = |name: &str| {
             let by_pattern = || {
                 self.patterns
@@ -130,13 +223,9 @@ impl<S: 'static> Router<S> {
             };
             self.exact.get(name).or_else(by_pattern)
         };
-        names.into_iter().flatten().find_map(by_name).or(self.fallback.as_ref()).ok_or_else(|| {
-            let what = match &self.by {
-                By::Type => "type".to_owned(),
-                By::Header(header) => format!("{header:?} header"),
-                By::RoutingKey => "routing key".to_owned(),
-            };
-            Failure::permanent(match names.into_iter().flatten().next() {
+        names.clone().find_map(by_name).or(self.fallback.as_ref()).ok_or_else(|| {
+            let what = &self.by;
+            Failure::permanent(match names.next() {
                 Some(name) => format!("no route matches the {what} {name:?}"),
                 None => format!("no route matches a message without a {what}"),
             })
@@ -164,7 +253,7 @@ impl<S: Sync + 'static> Handler<Router<S>, S> for Router<S> {
 impl<S> fmt::Debug for Router<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Router")
-            .field("by", &self.by)
+            .field("by", &format_args!("{}", self.by))
             .field("routes", &self.exact.keys())
             .finish_non_exhaustive()
     }

@@ -9,7 +9,7 @@ pub(crate) const TOPIC_EXCHANGE: &str = "amq.topic";
 pub(crate) const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 /// Where a message goes: a queue, a topic, an exchange and a routing key, or
-/// [partitions](crate::Partitioned::destination).
+/// [partitions](crate::Partitioned::destination). A string converts to the queue of that name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Destination {
     pub(crate) exchange: Text,
@@ -86,6 +86,54 @@ impl Destination {
         } else {
             "routing key"
         })
+    }
+}
+
+impl From<String> for Destination {
+    fn from(queue: String) -> Self {
+        Self::queue(queue)
+    }
+}
+
+impl From<&str> for Destination {
+    fn from(queue: &str) -> Self {
+        Self::queue(queue)
+    }
+}
+
+impl From<&String> for Destination {
+    fn from(queue: &String) -> Self {
+        Self::queue(queue)
+    }
+}
+
+impl From<&Self> for Destination {
+    fn from(destination: &Self) -> Self {
+        destination.clone()
+    }
+}
+
+/// What a send takes as its destination: a queue's name, a [`Destination`], or `None` for the
+/// message's own.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a destination",
+    note = "give a queue's name, a `Destination`, or `None` for the message's own"
+)]
+pub trait IntoDestination {
+    /// The destination, if it names one.
+    fn into_destination(self) -> Option<Destination>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Into<Destination>> IntoDestination for T {
+    fn into_destination(self) -> Option<Destination> {
+        Some(self.into())
+    }
+}
+
+impl IntoDestination for Option<Destination> {
+    fn into_destination(self) -> Option<Destination> {
+        self
     }
 }
 

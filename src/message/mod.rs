@@ -1,6 +1,7 @@
 //! Messages as plain data: headers, properties and a body.
 
 mod address;
+mod age;
 mod amqp10;
 mod body;
 pub(crate) mod carried;
@@ -13,6 +14,7 @@ mod partitioning;
 mod quality;
 pub(crate) mod stored;
 mod text;
+mod typed;
 mod value;
 pub(crate) mod wire;
 
@@ -33,9 +35,10 @@ pub(crate) use self::{
     text::{MAX_NAME, Text},
 };
 pub use self::{
-    destination::Destination,
+    destination::{Destination, IntoDestination},
     headers::Headers,
     quality::{DeliveryMode, Priority},
+    typed::TypedMessage,
     value::{HeaderValue, OpaqueValue},
 };
 
@@ -183,8 +186,8 @@ impl Message {
 
     /// Sets where the message goes when its send names no destination.
     #[must_use]
-    pub fn with_destination(self, destination: Destination) -> Self {
-        Self { destination: Some(Box::new(destination)), ..self }
+    pub fn with_destination(self, destination: impl Into<Destination>) -> Self {
+        Self { destination: Some(Box::new(destination.into())), ..self }
     }
 
     /// The delivery mode, if one is set. The broker treats a message without one as transient.

@@ -21,6 +21,7 @@ mod dialect;
 mod entry;
 mod refused;
 mod relay;
+mod unsent;
 
 use std::{
     fmt,
@@ -31,6 +32,7 @@ use std::{
 /// The version of `sqlx` whose pools [`Outbox`] takes.
 pub use sqlx;
 
+pub(crate) use self::unsent::Unsent;
 use self::{entry::Entry, relay::Expected};
 pub use self::{
     refused::{Refused, RefusedMessage},
@@ -38,7 +40,7 @@ pub use self::{
 };
 pub use crate::sql::Database as OutboxDatabase;
 use crate::{
-    Broker, Destination, Error, ErrorKind, Message,
+    Broker, Destination, Error, ErrorKind, IntoDestination, Message, TypedMessage,
     error::ensure,
     sql::{Database, Sessions},
 };
@@ -89,10 +91,10 @@ impl<DB: OutboxDatabase> Outbox<DB> {
     pub async fn send(
         &self,
         transaction: &mut DB::Connection,
-        destination: impl Into<Option<Destination>>,
+        destination: impl IntoDestination,
         message: Message,
     ) -> Result<String, Error> {
-        let Entry { id, key, keyed, record } = Entry::new(destination.into(), message)?;
+        let Entry { id, key, keyed, record } = Entry::new(destination.into_destination(), message)?;
         let rows =
             DB::fetch(transaction, dialect::insert(DB::KIND, keyed), &[&record], &[key]).await;
         let row =
@@ -101,8 +103,34 @@ impl<DB: OutboxDatabase> Outbox<DB> {
         Ok(id)
     }
 
+    /// [Sends](Self::send) a typed message to its usual destination.
+    ///
+    /// # Errors
+    /// As `send`.
+    pub async fn publish<T: TypedMessage>(
+        &self,
+        transaction: &mut DB::Connection,
+        value: &T,
+    ) -> Result<String, Error> {
+        self.send(transaction, None, Message::typed(value)?).await
+    }
+
+    /// [Schedules](Self::send_after) a typed message for its usual destination.
+    ///
+    /// # Errors
+    /// As `send_after`.
+    pub async fn publish_after<T: TypedMessage>(
+        &self,
+        transaction: &mut DB::Connection,
+        wait: Duration,
+        value: &T,
+    ) -> Result<String, Error> {
+        self.send_after(transaction, wait, None, Message::typed(value)?).await
+    }
+
     /// As [`send`](Self::send), but not before `wait` has passed on the database's clock. The
-    /// message takes its place among those of its key when it falls due.
+    /// message takes its place among those of its key when it falls due, and its timestamp says
+    /// when that is.
     ///
     /// # Errors
     /// As `send`, or if the wait is over a thousand years.
@@ -110,10 +138,11 @@ impl<DB: OutboxDatabase> Outbox<DB> {
         &self,
         transaction: &mut DB::Connection,
         wait: Duration,
-        destination: impl Into<Option<Destination>>,
+        destination: impl IntoDestination,
         message: Message,
     ) -> Result<String, Error> {
-        self.schedule(transaction, [Duration::ZERO, wait], destination.into(), message).await
+        self.schedule(transaction, [Duration::ZERO, wait], destination.into_destination(), message)
+            .await
     }
 
     /// As [`send_after`](Self::send_after), but not before the database's clock shows `time`. A time
@@ -125,11 +154,12 @@ impl<DB: OutboxDatabase> Outbox<DB> {
         &self,
         transaction: &mut DB::Connection,
         time: impl Into<SystemTime>,
-        destination: impl Into<Option<Destination>>,
+        destination: impl IntoDestination,
         message: Message,
     ) -> Result<String, Error> {
         let time = time.into().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        self.schedule(transaction, [time, Duration::ZERO], destination.into(), message).await
+        self.schedule(transaction, [time, Duration::ZERO], destination.into_destination(), message)
+            .await
     }
 
     /// It is due at the later of a Unix time and the end of a wait.
@@ -138,13 +168,16 @@ impl<DB: OutboxDatabase> Outbox<DB> {
         transaction: &mut DB::Connection,
         due: [Duration; 2],
         destination: Option<Destination>,
-        message: Message,
+        mut message: Message,
     ) -> Result<String, Error> {
         ensure!(
             due.iter().all(|part| *part <= FARTHEST),
             InvalidInput,
             "a message can be scheduled at most a thousand years ahead"
         );
+        // Or it would look as if it had waited in a backlog.
+        let at = (SystemTime::UNIX_EPOCH + due[0]).max(SystemTime::now() + due[1]);
+        message = if message.timestamp().is_none() { message.with_timestamp(at) } else { message };
         let Entry { id, key, record, .. } = Entry::new(destination, message)?;
         let [time, wait] = due.map(crate::message::millis);
         let sql = dialect::schedule(DB::KIND);

@@ -6,6 +6,7 @@
 mod acks;
 mod admission;
 mod buffer;
+mod count;
 mod delivery_limit;
 mod gate;
 mod messages;
@@ -28,6 +29,7 @@ mod worker;
 pub(crate) use self::{
     acks::Settlement,
     admission::{Admission, Isolation},
+    count::{Answer, Count},
     delivery_limit::DEFAULT_LIMIT,
     gate::Gate,
     messages::{

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// How often a partition is counted while it may be starved, and otherwise.
-const OFTEN: Duration = Duration::from_secs(1);
-const RARELY: Duration = Duration::from_secs(10);
+/// A delivery within this time shows that it is being served.
+const LATELY: Duration = Duration::from_secs(1);
 /// A partition that is assigned here and has a backlog should deliver within this time.
 const STARVED: Duration = Duration::from_secs(10);
 
@@ -24,8 +23,6 @@ pub(crate) enum Role {
 #[derive(Debug, Default)]
 pub(crate) struct Partition {
     pub(crate) role: Role,
-    backlog: Option<u32>,
-    asked: Option<Instant>,
     worked: Option<Instant>,
     /// Since when it has been assigned here with a backlog, and has delivered nothing.
     waiting_since: Option<Instant>,
@@ -42,26 +39,19 @@ impl Partition {
         self.waiting_since = None;
     }
 
-    /// Whether to ask the broker for its backlog now.
-    pub(crate) fn asks(&mut self, now: Instant) -> bool {
-        let pause = if self.waiting_since.is_some() { OFTEN } else { RARELY };
-        let due = self.asked.is_none_or(|asked| now >= asked + pause);
-        self.asked = if due { Some(now) } else { self.asked };
-        due
+    /// It is then counted often.
+    pub(crate) fn may_starve(&self) -> bool {
+        self.waiting_since.is_some()
     }
 
+    /// Takes the latest count, again and again.
     pub(crate) fn counted(&mut self, ready: u32, now: Instant) {
-        self.backlog = Some(ready);
         let waiting = self.role == Role::Assigned && ready > 0 && !self.has_worked(now);
         self.waiting_since = waiting.then(|| self.waiting_since.unwrap_or(now));
     }
 
     fn has_worked(&self, now: Instant) -> bool {
-        self.worked.is_some_and(|worked| now < worked + OFTEN)
-    }
-
-    pub(crate) fn backlog(&self) -> Option<u32> {
-        self.backlog
+        self.worked.is_some_and(|worked| now < worked + LATELY)
     }
 
     pub(crate) fn is_serving(&self, now: Instant) -> bool {
@@ -96,7 +86,7 @@ mod tests {
                 waited = if ready > 0 && !worked { waited + 1 } else { 0 };
                 prop_assert_eq!(partition.is_starved(now), waited > 10);
                 prop_assert_eq!(partition.is_serving(now), waited <= 10);
-                now += OFTEN;
+                now += LATELY;
             }
         }
     }

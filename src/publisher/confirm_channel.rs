@@ -12,8 +12,8 @@ use tokio::{
 };
 
 use super::{
-    connections::OutageLog,
     ledger::Ledger,
+    outages::OutageLog,
     outgoing::{Answer, Outgoing},
 };
 use crate::{

@@ -9,16 +9,21 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, timeout_at};
-use tokio_util::task::TaskTracker;
+use tokio::{
+    runtime::Handle,
+    time::{Instant, timeout_at},
+};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::{confirm_channel::ConfirmChannel, unroutable::PartitionCounts};
+use super::{
+    confirm_channel::ConfirmChannel, outages::OutageLog, recorder::Recorder,
+    unroutable::PartitionCounts,
+};
 use crate::{
-    Error,
     amqp::OnBlocked,
     connection::{Connector, Link},
-    message::Text,
-    telemetry::{Event, Events, LogLimit, SendMeters},
+    message::{Destination, Message, Text},
+    telemetry::{Event, Events, SendMeters, Trouble},
     util::{after, lock},
 };
 
@@ -39,6 +44,11 @@ pub(crate) struct PublishingConnections {
     pub(super) calls: TaskTracker,
     pub(super) timeout: Duration,
     meters: OnceLock<SendMeters>,
+    /// Keeps the user's link connected, once someone has asked about its health.
+    keeper: Mutex<Option<AbortOnDropHandle<Option<()>>>>,
+    tried: Arc<AtomicBool>,
+    /// Set in a user's test.
+    pub(super) recorder: OnceLock<Recorder>,
 }
 
 impl PublishingConnections {
@@ -70,6 +80,9 @@ impl PublishingConnections {
             calls: TaskTracker::new(),
             timeout: connector.settings.timeout,
             meters: OnceLock::new(),
+            keeper: Mutex::default(),
+            tried: Arc::default(),
+            recorder: OnceLock::new(),
         }
     }
 
@@ -107,6 +120,41 @@ impl PublishingConnections {
         self.user_link.blocked().or_else(|| self.container_link.blocked())
     }
 
+    /// Keeps the publishers connected from now on. Says whether they are, once that has been tried.
+    pub(crate) fn keep_connected(&self) -> Option<bool> {
+        let (mut keeper, closed) = (lock(&self.keeper), self.user_link.closed());
+        // The task ends with its runtime, which need not be the caller's.
+        keeper.take_if(|keeper| keeper.is_finished());
+        if let (None, false, Ok(runtime)) = (&*keeper, closed.is_cancelled(), Handle::try_current())
+        {
+            let (link, tried) = (Arc::clone(&self.user_link), Arc::clone(&self.tried));
+            let keep = Arc::clone(&self.outages).keep_connected(link, tried);
+            *keeper =
+                Some(AbortOnDropHandle::new(runtime.spawn(closed.run_until_cancelled_owned(keep))));
+        }
+        let connected = self.user_link.is_connected();
+        (connected || self.tried.load(Relaxed)).then_some(connected)
+    }
+
+    pub(crate) fn trouble(&self) -> Option<Trouble> {
+        self.outages.trouble()
+    }
+
+    /// From now on sends are kept, and nothing connects.
+    pub(crate) fn record(&self) {
+        self.recorder.get_or_init(Recorder::default);
+        self.user_link.closed().cancel();
+        self.container_link.closed().cancel();
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.recorder.get().is_some()
+    }
+
+    pub(crate) fn take_recorded(&self) -> Vec<(Destination, Message)> {
+        self.recorder.get().map(Recorder::take).unwrap_or_default()
+    }
+
     /// Refuses new calls, waits for those that have begun, and closes the connections.
     pub(crate) async fn close(&self, deadline: Instant) {
         self.calls.close();
@@ -116,33 +164,5 @@ impl PublishingConnections {
             tracing::warn!(calls, "closing before every send was answered; those calls fail");
         }
         tokio::join!(self.user_link.close(), self.container_link.close());
-    }
-}
-
-/// Tells of an outage of the user's sends and requests once, however many channels meet it.
-pub(super) struct OutageLog {
-    /// A failure has been logged, and its end has not.
-    open: AtomicBool,
-    lines: LogLimit,
-}
-
-impl OutageLog {
-    fn new() -> Self {
-        Self { open: false.into(), lines: LogLimit::new("outages of the publisher", None) }
-    }
-
-    pub(super) fn failed(&self, cause: &Error) {
-        let error = cause.to_string();
-        if self.lines.admit_unless_repeated(&error) {
-            self.open.store(true, Relaxed);
-            tracing::warn!(error, "the publisher cannot send; sends wait until their timeout");
-        }
-    }
-
-    pub(super) fn recovered(&self) {
-        if self.open.swap(false, Relaxed) {
-            self.lines.forget();
-            tracing::info!("the publisher is sending again");
-        }
     }
 }

@@ -4,7 +4,9 @@ mod confirm_channel;
 mod connections;
 mod error;
 mod ledger;
+mod outages;
 mod outgoing;
+mod recorder;
 mod unroutable;
 
 use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
@@ -17,7 +19,10 @@ pub(crate) use self::{confirm_channel::ConfirmChannel, connections::PublishingCo
 use self::{confirm_channel::WINDOW_MESSAGES, outgoing::Answer};
 use crate::{
     Error, ErrorKind,
-    message::{DIRECT_REPLY_TO, DeliveryMode, Destination, Message, Priority, unique_id},
+    message::{
+        DIRECT_REPLY_TO, DeliveryMode, Destination, IntoDestination, Message, Priority,
+        TypedMessage, unique_id,
+    },
     telemetry,
 };
 
@@ -31,7 +36,7 @@ use crate::{
 /// # use rabbit_listener::*;
 /// # use std::time::Duration;
 /// # async fn example(broker: Broker) -> Result<(), Error> {
-/// broker.publisher().send(Destination::queue("orders"), Message::text("one")).await?;
+/// broker.publisher().send("orders", Message::text("one")).await?;
 ///
 /// let prices = broker
 ///     .publisher()
@@ -73,8 +78,8 @@ impl Publisher {
 
     /// Sets where a message goes when neither it nor its send names a destination.
     #[must_use]
-    pub fn with_destination(self, destination: Destination) -> Self {
-        Self { destination: Some(Arc::new(destination)), ..self }
+    pub fn with_destination(self, destination: impl Into<Destination>) -> Self {
+        Self { destination: Some(Arc::new(destination.into())), ..self }
     }
 
     /// Sets the delivery mode of the messages that have none.
@@ -114,13 +119,24 @@ impl Publisher {
     /// See [`SendError`].
     pub async fn send(
         &self,
-        destination: impl Into<Option<Destination>>,
+        destination: impl IntoDestination,
         message: Message,
     ) -> Result<String, SendError> {
         let (_call, refusal) = self.begin();
-        let (destination, message) = self.prepare(destination.into(), message, refusal)?;
+        let (destination, message) =
+            self.prepare(destination.into_destination(), message, refusal)?;
         let submitted = self.submit(&self.publishing.sends, destination, message).await;
         self.finish(submitted).await.map(|(id, _)| id)
+    }
+
+    /// [Sends](Self::send) a typed message to its usual destination.
+    ///
+    /// # Errors
+    /// See [`SendError`].
+    pub async fn publish<T: TypedMessage>(&self, value: &T) -> Result<String, SendError> {
+        let message =
+            Message::typed(value).map_err(|error| SendError::new(error, Message::default()))?;
+        self.send(None, message).await
     }
 
     /// Sends many messages in order, without waiting for each confirm, and returns a result for
@@ -128,11 +144,12 @@ impl Publisher {
     #[must_use = "any of the sends may have failed"]
     pub async fn send_all(
         &self,
-        destination: impl Into<Option<Destination>>,
+        destination: impl IntoDestination,
         messages: impl IntoIterator<Item = Message>,
     ) -> Vec<Result<String, SendError>> {
         let (_call, mut refusal) = self.begin();
-        let (destination, mut messages) = (destination.into(), messages.into_iter().fuse());
+        let (destination, mut messages) =
+            (destination.into_destination(), messages.into_iter().fuse());
         let mut results = Vec::new();
         let mut pending = VecDeque::<Result<Submitted, SendError>>::new();
         loop {
@@ -172,11 +189,12 @@ impl Publisher {
     /// connection was then lost. A request is never sent twice.
     pub async fn request(
         &self,
-        destination: impl Into<Option<Destination>>,
+        destination: impl IntoDestination,
         message: Message,
     ) -> Result<Message, Error> {
         let (_call, refusal) = self.begin();
-        let (destination, mut message) = self.prepare(destination.into(), message, refusal)?;
+        let (destination, mut message) =
+            self.prepare(destination.into_destination(), message, refusal)?;
         // Callers' correlation ids need not be unique, so ours stands in on the wire.
         let callers_id = message.correlation_id.replace(unique_id().into());
         message.reply_to = Some(DIRECT_REPLY_TO.into());
@@ -234,7 +252,10 @@ impl Publisher {
         telemetry::inject(&span, &mut message.headers);
         let id = message.id().unwrap_or_default().to_owned();
         let partition = partitioned.then(|| Box::new(destination.clone()));
-        let answer = channel.submit(destination, message, self.timeout).await;
+        let answer = match self.publishing.recorder.get() {
+            Some(recorder) => recorder.keep(destination, message),
+            None => channel.submit(destination, message, self.timeout).await,
+        };
         Submitted { id, span, destination: partition, answer }
     }
 

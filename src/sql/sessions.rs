@@ -12,7 +12,7 @@ use sqlx::{Connection, Pool, SqlStr, Transaction, pool::PoolConnection};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::{Database, Kind};
-use crate::util::lock;
+use crate::util::{PAUSED_CLOCK, is_clock_paused, lock};
 
 pub(crate) struct Sessions<DB: Database> {
     pool: Pool<DB>,
@@ -139,6 +139,7 @@ pub(crate) async fn limited<T>(
 }
 
 fn timed_out(text: String) -> sqlx::Error {
+    let text = if is_clock_paused() { PAUSED_CLOCK.to_owned() } else { text };
     io::Error::new(io::ErrorKind::TimedOut, text).into()
 }
 

@@ -20,12 +20,16 @@ pub enum Event {
     /// The broker has confirmed a worker's first subscription.
     #[non_exhaustive]
     ConsumerStarted {
+        /// The container's [name](crate::ContainerSettings::name).
+        container: String,
         /// The queue.
         queue: String,
     },
     /// A worker has lost its subscription, or cannot get one for a new reason. It keeps trying.
     #[non_exhaustive]
     ConsumerFailed {
+        /// The container's [name](crate::ContainerSettings::name).
+        container: String,
         /// The queue.
         queue: String,
         /// The cause.
@@ -34,6 +38,8 @@ pub enum Event {
     /// The broker has confirmed the subscription of a worker that had failed.
     #[non_exhaustive]
     ConsumerRecovered {
+        /// The container's [name](crate::ContainerSettings::name).
+        container: String,
         /// The queue.
         queue: String,
     },
@@ -41,6 +47,8 @@ pub enum Event {
     /// [`idle_time`](crate::ContainerSettings::idle_time).
     #[non_exhaustive]
     Idle {
+        /// The container's [name](crate::ContainerSettings::name).
+        container: String,
         /// The queue.
         queue: String,
         /// How long it has been idle in all.
@@ -49,6 +57,8 @@ pub enum Event {
     /// A queue's pool of workers has grown or shrunk.
     #[non_exhaustive]
     Scaled {
+        /// The container's [name](crate::ContainerSettings::name).
+        container: String,
         /// The queue.
         queue: String,
         /// The number of workers before.
@@ -67,6 +77,8 @@ pub enum Event {
     /// The broker has confirmed the parked copy of a message.
     #[non_exhaustive]
     Parked {
+        /// The container's [name](crate::ContainerSettings::name).
+        container: String,
         /// The queue that the message failed in.
         queue: String,
         /// The message's id.

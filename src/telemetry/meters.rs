@@ -9,6 +9,9 @@ use metrics::{
 
 use crate::ErrorKind;
 
+/// The label of all temporary queues, which are passed as `None`.
+const TEMPORARY: &str = "(temporary)";
+
 #[derive(Clone, Debug)]
 pub(crate) struct QueueMeters {
     pub(crate) received: Counter,
@@ -28,6 +31,8 @@ pub(crate) struct QueueMeters {
     pub(crate) call_duration: Histogram,
     pub(crate) workers: Gauge,
     pub(crate) in_flight: Gauge,
+    pub(crate) backlog: Gauge,
+    pub(crate) message_age: Histogram,
 }
 
 impl QueueMeters {
@@ -35,24 +40,22 @@ impl QueueMeters {
         metrics::with_local_recorder(&metrics::NoopRecorder, || Self::new(None))
     }
 
-    /// The name of a temporary queue is random, so it is passed as `None` and not used as a label.
     pub(crate) fn new(queue: Option<&str>) -> Self {
         const RECEIVED: &str = "rabbit_listener_received_total";
         const OUTCOMES: &str = "rabbit_listener_outcomes_total";
         const NOWHERE: &str = "rabbit_listener_unroutable_replies_total";
         const FAILURES: &str = "rabbit_listener_consumer_failures_total";
         const DURATION: &str = "rabbit_listener_call_duration_seconds";
-        const WORKERS: &str = "rabbit_listener_workers";
-        const IN_FLIGHT: &str = "rabbit_listener_in_flight";
+        const AGE: &str = "rabbit_listener_message_age_seconds";
         describe_counter!(RECEIVED, "Deliveries received from the broker");
         describe_counter!(OUTCOMES, "What was done with a delivery after an attempt");
         describe_counter!(NOWHERE, "Replies that no queue took");
         describe_counter!(FAILURES, "Subscriptions lost or refused");
         describe_histogram!(DURATION, Unit::Seconds, "Duration of a listener call");
-        describe_gauge!(WORKERS, "Subscribed workers");
-        describe_gauge!(IN_FLIGHT, "Deliveries in a listener call");
+        describe_histogram!(AGE, Unit::Seconds, "Time from a message's send to its call");
 
-        let queue = queue.unwrap_or("(temporary)").to_owned();
+        let gauge = |name, help| queue_gauge(name, help, queue);
+        let queue = queue.unwrap_or(TEMPORARY).to_owned();
         let outcome = |outcome| counter!(OUTCOMES, "queue" => queue.clone(), "outcome" => outcome);
         let labels = [("queue", queue.clone())];
         Self {
@@ -69,27 +72,45 @@ impl QueueMeters {
             unroutable_replies: counter!(NOWHERE, &labels),
             consumer_failures: counter!(FAILURES, &labels),
             call_duration: histogram!(DURATION, &labels),
-            workers: gauge!(WORKERS, &labels),
-            in_flight: gauge!(IN_FLIGHT, &labels),
+            workers: gauge("rabbit_listener_workers", "Subscribed workers"),
+            in_flight: gauge("rabbit_listener_in_flight", "Deliveries in a listener call"),
+            backlog: gauge("rabbit_listener_backlog", "Messages that wait on the broker"),
+            message_age: histogram!(AGE, &labels),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct CopyMeters {
+    pub(crate) parked: Gauge,
+    pub(crate) delayed: Gauge,
+}
+
+impl CopyMeters {
+    pub(crate) fn new(queue: Option<&str>) -> Self {
+        let (parked, delayed) = ("rabbit_listener_parked", "rabbit_listener_delayed");
+        Self {
+            parked: queue_gauge(parked, "Messages in the parking queue", queue),
+            delayed: queue_gauge(delayed, "Messages that wait on the broker for a retry", queue),
         }
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct PartitionMeters {
-    pub(crate) backlog: Gauge,
     pub(crate) serving: Gauge,
 }
 
 impl PartitionMeters {
     pub(crate) fn new(queue: &str) -> Self {
-        const BACKLOG: &str = "rabbit_listener_backlog";
-        const SERVING: &str = "rabbit_listener_partition_serving";
-        describe_gauge!(BACKLOG, "Messages that wait on the broker");
-        describe_gauge!(SERVING, "1 if this replica serves the partition");
-        let labels = [("queue", queue.to_owned())];
-        Self { backlog: gauge!(BACKLOG, &labels), serving: gauge!(SERVING, &labels) }
+        let help = "1 if this replica serves the partition";
+        Self { serving: queue_gauge("rabbit_listener_partition_serving", help, Some(queue)) }
     }
+}
+
+fn queue_gauge(name: &'static str, help: &'static str, queue: Option<&str>) -> Gauge {
+    describe_gauge!(name, help);
+    gauge!(name, "queue" => queue.unwrap_or(TEMPORARY).to_owned())
 }
 
 #[derive(Debug)]

@@ -13,7 +13,7 @@ pub use self::{events::Event, trouble::Trouble};
 pub(crate) use self::{
     events::Events,
     log_limit::LogLimit,
-    meters::{PartitionMeters, QueueMeters, SendMeters},
+    meters::{CopyMeters, PartitionMeters, QueueMeters, SendMeters},
     propagation::inject,
     spans::{process_span, record_batch, record_error, send_span},
     trouble::seconds,

@@ -1,10 +1,10 @@
-//! The cause that a queue's health gives.
+//! The cause that health gives.
 
 use std::time::{Duration, SystemTime};
 
 use serde::{Serialize, Serializer};
 
-/// Why a queue is unhealthy.
+/// Why a queue, a publisher or a relay is unhealthy.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Trouble {
@@ -13,6 +13,17 @@ pub struct Trouble {
     /// When the run of errors began. It is serialized as RFC 3339.
     #[serde(serialize_with = "rfc3339")]
     pub since: SystemTime,
+}
+
+impl Trouble {
+    /// `continuing` says that the run of errors goes on. Returns whether `error` is news.
+    pub(crate) fn record(latest: &mut Option<Self>, error: &str, continuing: bool) -> bool {
+        let earlier = latest.take().filter(|_| continuing);
+        let news = earlier.as_ref().is_none_or(|earlier| earlier.error != error);
+        let since = earlier.map_or_else(SystemTime::now, |earlier| earlier.since);
+        *latest = Some(Self { error: error.to_owned(), since });
+        news
+    }
 }
 
 fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {

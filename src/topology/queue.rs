@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Binding, check_name};
 use crate::message::{
-    Destination, HeaderValue, Headers, Priority, TOPIC_EXCHANGE, millis, unique_id,
+    Destination, HeaderValue, Headers, Priority, TOPIC_EXCHANGE, TypedMessage, millis, unique_id,
 };
-use crate::{Error, error::ensure};
+use crate::{Error, ErrorKind, error::ensure};
 
 pub(super) const QUEUE_TYPE: &str = "x-queue-type";
 pub(super) const DELIVERY_LIMIT: &str = "x-delivery-limit";
@@ -53,6 +53,8 @@ pub struct Queue {
     pub(crate) bindings: Vec<Binding>,
     /// The consumer group of which it is a partition.
     pub(crate) group: Option<Arc<str>>,
+    /// A type that it is to receive, and where that goes, if no binding can bring it here.
+    unreachable: Option<Box<(&'static str, Destination)>>,
 }
 
 impl Queue {
@@ -101,6 +103,7 @@ impl Queue {
             arguments: Headers::new(),
             bindings: Vec::new(),
             group: None,
+            unreachable: None,
         }
     }
 
@@ -130,6 +133,19 @@ impl Queue {
     /// stands for one word and `#` for any number.
     pub fn subscribe(self, pattern: impl Into<String>) -> Self {
         self.bind(TOPIC_EXCHANGE, pattern)
+    }
+
+    /// Receives a typed message: binds the queue to the topic or the exchange that a `T` is sent to.
+    /// If a `T` goes to another queue or to partitions, a start or a declaration fails.
+    pub fn receiving<T: TypedMessage>(self) -> Self {
+        let place = T::destination();
+        match place.queue_name() {
+            Some(name) if name == self.name => self,
+            None if place.partitioning.is_none() => {
+                self.bind(place.exchange_name(), place.routing_key())
+            }
+            _ => Self { unreachable: Some(Box::new((T::TYPE, place))), ..self },
+        }
     }
 
     /// Delivers higher priorities first. A quorum queue needs no argument for that: from RabbitMQ
@@ -210,6 +226,10 @@ impl Queue {
     pub(crate) fn check(&self) -> Result<(), Error> {
         let name = &self.name;
         check_name("queue name", name)?;
+        if let Some((kind, place)) = self.unreachable.as_deref() {
+            let text = format!("queue {name:?} cannot receive {kind:?}, which is sent to {place}");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
         ensure!(
             self.is_declared() || self.arguments.is_empty(),
             InvalidInput,
@@ -226,6 +246,11 @@ impl Queue {
 
     pub(crate) fn is_temporary(&self) -> bool {
         self.kind == Kind::Temporary
+    }
+
+    /// For metrics. The name of a temporary queue is random, and so is no label.
+    pub(crate) fn label(&self) -> Option<&str> {
+        (!self.is_temporary()).then_some(&self.name)
     }
 
     pub(crate) fn is_quorum(&self) -> bool {

@@ -1,7 +1,7 @@
 //! One call about a queue, made so that its refusal harms nothing else.
 
 use crate::{
-    Error,
+    Error, ErrorKind,
     connection::Link,
     topology::{Properties, Refusal},
 };
@@ -42,6 +42,17 @@ impl Link {
         let answer = spare.ask_on_new_channel(queue, question).await;
         spare.close().await;
         answer
+    }
+
+    /// Fails in place of a question about `queue` that could end the connection if it is refused.
+    pub(crate) async fn guard_question(&self, queue: &str) -> Result<(), Error> {
+        if queue.is_ascii() {
+            return Ok(());
+        }
+        self.ask(queue, Question::Exists, Expect::Refusal).await.map_err(|error| {
+            let unworded = Refusal::parse(&error.to_string(), queue) == Some(Refusal::Unworded);
+            if unworded { error.with_kind(ErrorKind::NotFound) } else { error }
+        })
     }
 
     async fn ask_on_new_channel(&self, queue: &str, question: Question<'_>) -> Result<(), Error> {

@@ -1,13 +1,11 @@
-//! Keeps a replica's share of its group's partitions: its seat, and the backlog of each partition.
+//! Keeps a replica's share of its group's partitions.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{LOOK_EVERY, Plan, Pool, Seat, Supervisor};
+use super::{Plan, Pool, Seat, Supervisor};
 use crate::{
-    amqp::Channel,
-    connection::Link,
     protocol::{Claims, Role},
     telemetry::LogLimit,
     util::{Backoff, lock},
@@ -22,14 +20,6 @@ impl Supervisor {
         let claims = Claims::new(seat.partitions.queues.len());
         self.assign(&claims, &seat, Role::None);
         (seat, claims)
-    }
-
-    /// Ends when a stopping replica has left its seat.
-    pub(super) async fn balance(&self, (seat, claims): (Seat, Claims), link: &Link) {
-        tokio::select! {
-            () = self.keep_seat(seat, claims) => {}
-            () = self.count_partitions(link) => {}
-        }
     }
 
     /// `others` is its role in the partitions that are not its own.
@@ -51,7 +41,8 @@ impl Supervisor {
         }
     }
 
-    async fn keep_seat(&self, mut seat: Seat, claims: Claims) {
+    /// Ends when a stopping replica has left its seat.
+    pub(super) async fn keep_seat(&self, (mut seat, claims): (Seat, Claims)) {
         let running = |plan: &Plan| plan.run.iter().any(|run| !run.stopping);
         let lines = LogLimit::new("balancing", Some(seat.partitions.name()));
         let (mut failing, mut pause) = (None, seat.seating.next_roll_call());
@@ -97,42 +88,9 @@ impl Supervisor {
             }
         }
     }
-
-    async fn count_partitions(&self, link: &Link) {
-        let mut channel = None;
-        loop {
-            let mut next = 0;
-            while let Some((number, queue)) = self.next_to_count(next) {
-                next = number + 1;
-                if let Some(ready) = count(link, &mut channel, &queue).await {
-                    let mut plan = lock(&self.plan);
-                    pools(&mut plan).nth(number).into_iter().for_each(|pool| pool.counted(ready));
-                }
-            }
-            sleep(LOOK_EVERY).await;
-        }
-    }
-
-    fn next_to_count(&self, first: usize) -> Option<(usize, String)> {
-        let (mut plan, now) = (lock(&self.plan), Instant::now());
-        pools(&mut plan).enumerate().skip(first).find_map(|(number, pool)| {
-            pool.asks_for_counts(now).then(|| (number, pool.context.queue.name().to_owned()))
-        })
-    }
 }
 
 /// One for each partition, in order, until a stop.
 fn pools(plan: &mut Plan) -> impl Iterator<Item = &mut Pool> {
     plan.run.iter_mut().filter(|run| !run.stopping).flat_map(|run| &mut run.pools)
-}
-
-/// The partition's own worker reports whatever makes this fail.
-async fn count(link: &Link, kept: &mut Option<Channel>, queue: &str) -> Option<u32> {
-    let channel = match kept.take().filter(|channel| channel.check().is_ok()) {
-        Some(channel) => channel,
-        None => link.channel(1).await.ok()?.0,
-    };
-    let (ready, _) = channel.inspect_queue(queue).await.ok()?;
-    *kept = Some(channel);
-    Some(ready)
 }

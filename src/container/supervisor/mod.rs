@@ -1,6 +1,7 @@
 //! The task that keeps a running container's pools as its plan says.
 
 mod balancing;
+mod counting;
 mod pool;
 mod scaling;
 mod seat;
@@ -122,8 +123,13 @@ impl Supervisor {
     pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>, seat: Option<Seat>) {
         let (end, share) = (EndOfRun(Arc::clone(self)), seat.map(|seat| self.take_share(seat)));
         self.container.broker.0.containers.spawn(async move {
-            let supervising = Box::pin(end.0.supervise());
-            match share.map(|share| Box::pin(end.0.balance(share, &link))) {
+            let supervising = Box::pin(async {
+                tokio::select! {
+                    () = end.0.supervise() => {}
+                    () = end.0.keep_counts(&link) => {}
+                }
+            });
+            match share.map(|share| Box::pin(end.0.keep_seat(share))) {
                 Some(balancing) => match select(supervising, balancing).await {
                     Either::Left(((), leaving)) => _ = timeout(LEAVING, leaving).await,
                     Either::Right((_, supervising)) => supervising.await,

@@ -18,6 +18,7 @@ use crate::{
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an inbox handler",
     note = "it must be an `async fn` whose first argument is `&mut PgConnection` or `&mut SqliteConnection`, to match the pool",
+    note = "`Json` and `State` must be `rabbit_listener`'s; axum's have the same names, and do not work here",
     note = "its other arguments and its return type are those of any handler, and its future must be `Send`"
 )]
 pub trait InboxFn<DB: InboxDatabase, Args>: Send + Sync + 'static {

@@ -125,6 +125,14 @@ impl Relay {
 }
 
 impl Companion for Relay {
+    fn is_ready(&self) -> bool {
+        self.health().is_ready()
+    }
+
+    fn is_live(&self) -> bool {
+        self.health().is_live()
+    }
+
     fn stop_within(&self, limit: Duration) -> BoxFuture<'_, ()> {
         *lock(&self.shared.limit) = limit.min(STOP_TIMEOUT);
         self.shared.stopping.cancel();
@@ -133,7 +141,8 @@ impl Companion for Relay {
 }
 
 impl ContainerGroup {
-    /// Makes the group stop `relay` too, after its containers and within the same deadline.
+    /// Makes the group stop `relay` too, after its containers and within the same deadline. The
+    /// group is then ready only while the relay is.
     pub fn with_relay(self, relay: Relay) -> Self {
         self.with_companion(relay)
     }

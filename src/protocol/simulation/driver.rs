@@ -26,6 +26,10 @@ use crate::{
     topology::QueueFacts,
 };
 
+/// No simulated listener sends.
+static PUBLISHER: std::sync::LazyLock<crate::Publisher> =
+    std::sync::LazyLock::new(|| crate::testing::TestBroker::new().publisher());
+
 const LARGE_BODY: Bytes = Bytes::from_static(&[0; LARGE]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -216,7 +220,13 @@ impl World {
         let (quorum, single_active) = (kind == Kind::Quorum, Some(single_active));
         let (cancelled, lost) = (self.driver(id)?.cancelled.clone(), CancellationToken::new());
         Some(Event::Opened(ChannelFacts {
-            source: Arc::new(Source { queue: "q".into(), cancelled, lost, manual_ack: false }),
+            source: Arc::new(Source {
+                queue: "q".into(),
+                cancelled,
+                lost,
+                manual_ack: false,
+                publisher: Box::new(&*PUBLISHER),
+            }),
             queue: QueueFacts { quorum, single_active, delivery_limit, ..QueueFacts::default() },
             version: match version {
                 Version::V3_13 => (3, 13),

@@ -29,15 +29,18 @@ async fn a_consumer_is_reported_started_failed_and_recovered() {
 async fn a_parked_message_is_reported_with_its_id_and_its_error() {
     let (rabbit, broker) = setup().await;
     let mut events = broker.events();
-    let _container = Script::new().start(&broker, Queue::classic("q")).await;
+    let builder = Script::new().on(&broker, Queue::classic("q")).name("billing");
+    let _container = builder.start().await.unwrap();
     let properties = BasicProperties::default().with_message_id("order-1".into());
     rabbit.publish_with("", "q", "permanent", properties).await;
 
     let parked = next_event(&mut events, |event| match event {
-        Event::Parked { queue, message_id, error, .. } => Some([queue, message_id?, error]),
+        Event::Parked { container, queue, message_id, error, .. } => {
+            Some([container, queue, message_id?, error])
+        }
         _ => None,
     });
-    assert_eq!(parked.await, ["q", "order-1", "it is hopeless"]);
+    assert_eq!(parked.await, ["billing", "q", "order-1", "it is hopeless"]);
     assert_eq!(rabbit.ready("q.dlq").await, 1);
 }
 

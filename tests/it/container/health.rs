@@ -88,13 +88,17 @@ async fn health_serializes() {
     let (_rabbit, broker) = setup().await;
     let builder = Script::new().on(&broker, Queue::classic("q")).name("billing");
     let container = builder.start().await.unwrap();
+    eventually("it has counted", || async { container.health().queues[0].parked.is_some() }).await;
     let queue = json!({
         "queue": "q",
         "state": "consuming",
         "wanted_workers": 1,
         "workers": 1,
         "in_flight": 0,
-        "backlog": null,
+        "backlog": 0,
+        "parked": 0,
+        "delayed": 0,
+        "message_age_seconds": null,
         "oldest_unacked_seconds": null,
         "last_error": null,
     });

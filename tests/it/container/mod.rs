@@ -4,6 +4,7 @@ pub(crate) mod script;
 
 mod acks;
 mod copies;
+mod counts;
 mod events;
 mod failing;
 mod health;

@@ -194,7 +194,6 @@ async fn a_stop_ends_a_restart_that_waits() {
 #[test]
 fn settings_that_would_be_ignored_are_refused() {
     for (builder, cause) in [
-        (testing::builder().in_flight(8).settings(Default::default()), "call it first"),
         (testing::builder().batch(10, ms(10)), "batch listener"),
         (testing::builder().queue(Queue::from("q").max_length(5)), "never declared"),
     ] {

@@ -60,6 +60,25 @@ fn an_argument_that_is_no_extractor_is_told_which_ones_there_are() {
 }
 
 #[test]
+fn another_crates_json_is_named_as_the_likely_cause() {
+    for call in [
+        "handler(async |_: axum::Json<u8>| ())",
+        "batch_handler(async |_: Vec<axum::Json<u8>>| ())",
+    ] {
+        let code = format!("mod axum {{ pub struct Json<T>(pub T); }} builder.{call}");
+        assert_advises(&code, "axum's have the same names");
+    }
+}
+
+#[test]
+fn a_route_without_a_typed_message_is_told_to_name_itself() {
+    assert_advises(
+        "builder.handler(Router::by_type().on(async |_: String| ()))",
+        "its last argument must be a `TypedMessage`",
+    );
+}
+
+#[test]
 fn a_plain_function_is_pointed_to_blocking() {
     assert_advises("fn ship(_: String) {} builder.handler(ship)", "in `blocking(...)`");
 }

@@ -20,6 +20,7 @@ mod single_active;
 mod test_container;
 #[cfg(feature = "tower")]
 mod tower;
+mod typed;
 
 use std::ops::Range;
 

@@ -23,3 +23,4 @@ mod relays;
 pub(crate) mod rig;
 mod scheduling;
 mod sending;
+mod testing;

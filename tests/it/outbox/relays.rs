@@ -121,7 +121,13 @@ async fn a_group_and_a_closed_broker_each_stop_a_relay<DB: Database>() {
     let (grouped, other) = (rig.relay().await, rig.relay().await);
     let group = ContainerGroup::start([builder(&rig.broker).queue("q").handler(async || {})]).await;
 
-    group.unwrap().with_relay(grouped.clone()).run_until(async {}).await.unwrap();
+    let group = group.unwrap();
+    let gone = rig.relay().await;
+    gone.stop().await;
+    let broken = group.clone().with_relay(gone);
+    assert!(group.is_ready() && group.is_live() && !broken.is_ready() && !broken.is_live());
+
+    group.with_relay(grouped.clone()).run_until(async {}).await.unwrap();
     assert!(!grouped.health().is_live() && other.health().is_live());
     rig.broker.close().await;
     assert_eq!((other.health().state, rig.rows("_relays").await), (RelayState::Stopped, 0));

@@ -1,6 +1,7 @@
 //! Confirmed sends.
 
 mod alarm;
+mod health;
 mod outages;
 mod outcomes;
 mod refusals;

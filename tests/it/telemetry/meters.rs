@@ -49,6 +49,9 @@ async fn deliveries_are_counted_by_queue_and_outcome() {
             .await;
     }
     until(&metrics, r#"received_total{queue="q"}"#, 7).await;
+    until(&metrics, r#"parked{queue="q"}"#, 1).await;
+    until(&metrics, r#"delayed{queue="q"}"#, 0).await;
+    assert!(sample(&metrics.render(), r#"message_age_seconds_count{queue="q"}"#) >= Some(1.0));
     until(&metrics, r#"call_duration_seconds_count{queue="q"}"#, 9).await;
 }
 

@@ -17,8 +17,11 @@ use crate::{
     ContainerSettings, Error, QueueHealth, QueueState, StopReport,
     consumer::{Phase, QueueContext, Status},
     telemetry::Event,
-    util::after,
+    util::{after, lock},
 };
+
+/// An idle queue's health shows the age of its last message for this long.
+const AGE_SHOWN: Duration = Duration::from_secs(10);
 
 /// Dropping it aborts the workers.
 pub(in crate::container) struct Pool {
@@ -104,7 +107,12 @@ impl Pool {
         }
         let size = self.scaler.wanted(range);
         if let Some(from) = self.size.replace(size).filter(|&from| from != size) {
-            self.context.emit(|queue| Event::Scaled { queue, from, to: size });
+            self.context.emit(|container, queue| Event::Scaled {
+                container,
+                queue,
+                from,
+                to: size,
+            });
         }
         let wanted = self.wanted(range, paused);
         for worker in self.workers.iter_mut().filter(|_| paused) {
@@ -207,6 +215,9 @@ impl Pool {
         let settings = Arc::clone(&self.settings);
         self.workers.iter().for_each(|worker| worker.status.watch_calls(now));
         self.watch_stalls(now);
+        if self.subscribed() > 0 && self.context.backlog.count().is_missing() {
+            self.context.backlog.count().hurry();
+        }
         let needed =
             self.total(|status| status.busy_slots.load(Relaxed)).div_ceil(settings.in_flight);
         self.scaler.observe(Load { needed, backlog }, range, settings.idle_time, now);
@@ -219,9 +230,22 @@ impl Pool {
             (self.idle_since, self.next_idle_event) = (now, after(now, settings.idle_time));
         } else if now >= self.next_idle_event {
             self.next_idle_event = after(now, settings.idle_time);
-            self.context.emit(|queue| Event::Idle { queue, duration: now - self.idle_since });
+            self.context.emit(|container, queue| Event::Idle {
+                container,
+                queue,
+                duration: now - self.idle_since,
+            });
         }
         self.show([self.subscribed(), self.total(|status| status.in_flight.load(Relaxed))]);
+        let context = &self.context;
+        let backlog = context.backlog.count().ready();
+        backlog.inspect(|&backlog| context.meters.backlog.set(backlog));
+        context.common.copies.show();
+    }
+
+    fn message_age(&self) -> Option<Duration> {
+        let (sampled, age) = (*lock(&self.context.message_age))?;
+        (sampled.elapsed() < AGE_SHOWN || self.oldest_unacked().is_some()).then_some(age)
     }
 
     fn show(&mut self, values: [usize; 2]) {
@@ -253,13 +277,17 @@ impl Pool {
         } else {
             self.partition.as_ref().map_or(QueueState::Consuming, PartitionState::state)
         };
+        let backlog = self.context.backlog.count().ready();
         QueueHealth {
             queue: self.context.queue.name().to_owned(),
             state,
             wanted_workers: self.wanted(range, paused),
             workers: self.subscribed(),
             in_flight: self.total(|status| status.in_flight.load(Relaxed)),
-            backlog: self.partition.as_ref().and_then(PartitionState::backlog),
+            backlog,
+            parked: self.context.common.copies.parked(),
+            delayed: self.context.common.copies.delayed(),
+            message_age: self.message_age(),
             oldest_unacked: self.oldest_unacked(),
             last_error: self.context.log.trouble(),
         }
@@ -269,5 +297,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.show([0; 2]);
+        self.context.meters.backlog.set(0);
+        self.context.common.copies.hide();
     }
 }

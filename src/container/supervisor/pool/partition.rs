@@ -37,10 +37,6 @@ impl PartitionState {
     pub(super) fn wants_worker(&self) -> bool {
         self.partition.role != Role::None
     }
-
-    pub(super) fn backlog(&self) -> Option<u32> {
-        self.partition.backlog()
-    }
 }
 
 impl Drop for PartitionState {
@@ -61,25 +57,22 @@ impl Pool {
         state.is_some_and(|state| std::mem::replace(&mut state.partition.role, role) != role)
     }
 
-    pub(in crate::container) fn asks_for_counts(&mut self, now: Instant) -> bool {
-        self.partition.as_mut().is_some_and(|state| state.partition.asks(now))
-    }
-
-    pub(in crate::container) fn counted(&mut self, ready: u32) {
-        let Some(state) = &mut self.partition else { return };
-        state.meters.backlog.set(ready);
-        state.partition.counted(ready, Instant::now());
-    }
-
     /// `active` says that it holds a delivery, or has finished one since the latest look.
     pub(super) fn observe_partition(&mut self, active: bool, now: Instant) {
         let subscribed = self.subscribed() > 0;
         let Some(state) = &mut self.partition else { return };
+        let mut count = self.context.backlog.count();
         if active {
             state.partition.note_work(now);
-        } else if !subscribed {
+        } else if subscribed {
+            state.partition.counted(count.ready().unwrap_or(0), now);
+        } else {
             state.partition.note_absence();
         }
+        if state.partition.may_starve() {
+            count.hurry();
+        }
+        drop(count);
         state.meters.serving.set(u8::from(subscribed && state.partition.is_serving(now)));
         let starved = subscribed && state.partition.is_starved(now);
         if starved && !state.starved {
