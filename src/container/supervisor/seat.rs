@@ -86,8 +86,9 @@ impl Seat {
         self.seating.taken.remove(&seat);
         // Closing the channel would delete it too, but perhaps only after the others have looked.
         let _ = timeout(ANSWER, channel.delete_queue(&self.partitions.seat_name(seat))).await;
-        let others = self.seating.taken.iter().filter(|&&other| other != self.seating.seat);
-        join_all(others.map(|&other| self.send(other, Message::text(CHANGED)))).await;
+        // A newcomer may be in a seat that was free at the latest roll call.
+        let others = (0..self.seating.roll()).filter(|&other| other != self.seating.seat);
+        join_all(others.map(|other| self.send(other, Message::text(CHANGED)))).await;
     }
 
     /// Discards the others' probes, until one tells of a change or the seat is lost.

@@ -6,4 +6,5 @@ mod failures;
 mod handover;
 mod refusals;
 mod rig;
+mod seats;
 mod sending;
