@@ -209,6 +209,9 @@ impl ListenerContainer {
             let Some(run) = plan.run.as_ref().filter(|run| !run.stopping) else {
                 return Some(Err(stopped()));
             };
+            if run.joining && !plan.paused {
+                return None;
+            }
             let pools = run
                 .pools
                 .iter()

@@ -32,6 +32,14 @@ impl Supervisor {
         }
     }
 
+    fn set_joining(&self, joining: bool) {
+        if let Some(run) = &mut lock(&self.plan).run
+            && std::mem::replace(&mut run.joining, joining) != joining
+        {
+            self.container.changed.notify_waiters();
+        }
+    }
+
     /// `others` is its role in the partitions that are not its own.
     fn assign(&self, claims: &Claims, seat: &Seat, others: Role) {
         let (mut changed, share) = (false, claims.share(&seat.seating));
@@ -60,6 +68,7 @@ impl Supervisor {
                 () = sleep(pause) => true,
                 () = seat.news() => false,
                 () = self.wait_for(|plan| (plan.paused || !running(plan)).then_some(())) => {
+                    self.set_joining(true);
                     seat.leave().await;
                     self.assign(&claims, &seat, Role::None);
                     let end = |plan: &mut Plan| (!plan.paused || !running(plan)).then(|| running(plan));
@@ -73,8 +82,11 @@ impl Supervisor {
             let sees_the_others = kept.is_ok();
             if sees_the_others {
                 self.assign(&claims, &seat, Role::None);
-                // After news the others are calling the roll, and would count it in both seats.
-                kept = if regular { seat.move_down().await } else { kept };
+            }
+            self.set_joining(false);
+            // After news the others are calling the roll, and would count it in both seats.
+            if sees_the_others && regular {
+                kept = seat.move_down().await;
             }
             let Err(error) = kept else {
                 (failing, pause) = (None, seat.seating.next_roll_call());

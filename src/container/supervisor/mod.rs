@@ -57,6 +57,8 @@ pub(super) struct Run {
     /// Who waits for the pool of a removed queue to end.
     pub(super) removals: Vec<(Arc<QueueContext>, oneshot::Sender<StopReport>)>,
     pub(super) stopping: bool,
+    /// A replica has yet to ask for a seat, so its pools do not know which partitions are theirs.
+    pub(super) joining: bool,
     report: StopReport,
     participant: Participant,
 }
@@ -64,7 +66,7 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn new(link: Arc<Link>, pools: Vec<Pool>, participant: Participant) -> Self {
         let (removals, report) = Default::default();
-        Self { link, pools, removals, stopping: false, report, participant }
+        Self { link, pools, removals, stopping: false, joining: false, report, participant }
     }
 
     pub(super) fn stop_within(&mut self, limit: Duration) {

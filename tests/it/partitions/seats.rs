@@ -21,3 +21,16 @@ async fn a_replica_that_leaves_tells_one_that_it_has_not_seen_yet() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_resume_resolves_when_the_replica_has_subscribed_to_its_share() {
+    let rig = Rig::new(2).await;
+    let replica = rig.replica(0, ms(0)).await;
+    replica.container.pause().await;
+    eventually("it has left", || async { !rig.rabbit.exists("accounts.billing.seat.0").await })
+        .await;
+
+    replica.container.resume().await;
+
+    assert!(replica.container.health().queues.iter().all(|queue| queue.workers == 1));
+}
