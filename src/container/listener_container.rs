@@ -159,7 +159,7 @@ impl ListenerContainer {
             .buffered(16)
             .try_collect::<()>()
             .await?;
-            let seat = partitions.map(|partitions| Seat::take(container, &link, partitions));
+            let seat = partitions.map(|partitions| Seat::prepare(container, &link, partitions));
             OptionFuture::from(seat).await.transpose()
         };
         let stops = lock(&self.supervisor.plan).stops;

@@ -17,10 +17,10 @@ use crate::{
 const PASSING: Duration = Duration::from_secs(5);
 
 impl Supervisor {
-    /// Gives the pools their roles, before a start looks at whether they have subscribed.
-    pub(super) fn take_share(&self, seat: Seat) -> (Seat, Claims) {
+    /// Makes a start wait until the pools have their roles.
+    pub(super) fn begin_joining(&self, seat: Seat) -> (Seat, Claims) {
         let claims = Claims::new(seat.partitions.queues.len());
-        self.assign(&claims, &seat, Role::None);
+        self.set_joining(true);
         (seat, claims)
     }
 
@@ -62,11 +62,10 @@ impl Supervisor {
     async fn keep_seat(&self, mut seat: Seat, claims: Claims) {
         let running = |plan: &Plan| plan.run.iter().any(|run| !run.stopping);
         let lines = LogLimit::new("balancing", Some(seat.partitions.name()));
-        let (mut failing, mut pause) = (None, seat.seating.next_roll_call());
+        let (mut failing, mut pause) = (None, Duration::ZERO);
         loop {
             let regular = tokio::select! {
-                () = sleep(pause) => true,
-                () = seat.news() => false,
+                biased;
                 () = self.wait_for(|plan| (plan.paused || !running(plan)).then_some(())) => {
                     self.set_joining(true);
                     seat.leave().await;
@@ -77,6 +76,8 @@ impl Supervisor {
                     }
                     false
                 }
+                () = seat.news() => false,
+                () = sleep(pause) => true,
             };
             let mut kept = seat.keep().await;
             let sees_the_others = kept.is_ok();

@@ -122,7 +122,7 @@ impl Supervisor {
 
     /// Starts the task for a run that is in the plan.
     pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>, seat: Option<Seat>) {
-        let (end, share) = (EndOfRun(Arc::clone(self)), seat.map(|seat| self.take_share(seat)));
+        let (end, share) = (EndOfRun(Arc::clone(self)), seat.map(|seat| self.begin_joining(seat)));
         self.container.broker.0.containers.spawn(async move {
             let supervising = Box::pin(end.0.supervise());
             match share.map(|share| Box::pin(end.0.balance(share, &link))) {

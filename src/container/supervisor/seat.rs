@@ -22,6 +22,8 @@ const ANSWER: Duration = Duration::from_secs(3);
 const CHANGED: &str = "changed";
 /// More replicas than this are taken for a fault.
 const MOST_SEATS: usize = 4096;
+/// No roll call gets this far, so a start can try it without being given a share.
+const TRIAL_SEAT: usize = 9999;
 
 pub(in crate::container) struct Seat {
     pub(super) partitions: Arc<Partitions>,
@@ -36,8 +38,9 @@ pub(in crate::container) struct Seat {
 type Held = (Channel, Inbox);
 
 impl Seat {
-    /// Takes the first seat that is free.
-    pub(in crate::container) async fn take(
+    /// Makes sure that it can take a seat, but takes none. The others would give up its share, and
+    /// the start may still have long to wait for another container.
+    pub(in crate::container) async fn prepare(
         container: &ContainerContext,
         link: &Arc<Link>,
         partitions: &Arc<Partitions>,
@@ -50,7 +53,9 @@ impl Seat {
             probes: container.broker.0.publishing.container_channel(),
             held: None,
         };
-        seat.sit_down().await?;
+        seat.look_round().await?;
+        seat.take_and_free(TRIAL_SEAT).await?;
+        seat.seating = Seating::default();
         Ok(seat)
     }
 
@@ -82,13 +87,25 @@ impl Seat {
 
     /// Tells the others, who would otherwise find out at their next roll call.
     async fn vacate(&mut self, (seat, held): (usize, Option<Held>)) {
-        let Some((channel, _inbox)) = held else { return };
-        self.seating.taken.remove(&seat);
-        // Closing the channel would delete it too, but perhaps only after the others have looked.
-        let _ = timeout(ANSWER, channel.delete_queue(&self.partitions.seat_name(seat))).await;
+        let Some(held) = held else { return };
+        self.free(seat, held).await;
         // A newcomer may be in a seat that was free at the latest roll call.
         let others = (0..self.seating.roll()).filter(|&other| other != self.seating.seat);
         join_all(others.map(|other| self.send(other, Message::text(CHANGED)))).await;
+    }
+
+    async fn free(&mut self, seat: usize, (channel, _inbox): Held) {
+        self.seating.taken.remove(&seat);
+        // Closing the channel would delete it too, but perhaps only after the others have looked.
+        let _ = timeout(ANSWER, channel.delete_queue(&self.partitions.seat_name(seat))).await;
+    }
+
+    /// Leaves it alone if it is another's.
+    async fn take_and_free(&mut self, seat: usize) -> Result<(), Error> {
+        if let Some(held) = self.try_seat(seat).await? {
+            self.free(seat, held).await;
+        }
+        Ok(())
     }
 
     /// Discards the others' probes, until one tells of a change or the seat is lost.
@@ -102,13 +119,19 @@ impl Seat {
         self.held = None;
     }
 
-    async fn sit_down(&mut self) -> Result<(), Error> {
+    /// The roll call of a replica that has no seat.
+    async fn look_round(&mut self) -> Result<(), Error> {
         match self.call_roll().await {
             Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(error),
             // A resource alarm must not keep it from working, so it tries each seat.
             Err(_) => self.seating = Seating { seat: self.seating.seat, ..Seating::default() },
             Ok(()) => {}
         }
+        Ok(())
+    }
+
+    async fn sit_down(&mut self) -> Result<(), Error> {
+        self.look_round().await?;
         for seat in self.seating.clone().vacancies().take(MOST_SEATS) {
             self.held = self.try_seat(seat).await?;
             if self.held.is_some() {

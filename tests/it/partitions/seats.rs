@@ -1,9 +1,10 @@
 //! Each seat that is taken has a replica that serves its share, and every replica sees it.
 
-use harness::{Fields, eventually};
+use harness::{Fields, PATIENCE, eventually};
+use rabbit_listener::{BrokerSettings, ContainerGroup};
 
-use super::rig::Rig;
-use crate::support::ms;
+use super::rig::{Replica, Rig};
+use crate::support::{builder, connect, ms};
 
 #[tokio::test]
 async fn a_replica_that_leaves_tells_one_that_it_has_not_seen_yet() {
@@ -33,4 +34,31 @@ async fn a_resume_resolves_when_the_replica_has_subscribed_to_its_share() {
     replica.container.resume().await;
 
     assert!(replica.container.health().queues.iter().all(|queue| queue.workers == 1));
+}
+
+#[tokio::test]
+async fn a_replica_whose_other_container_waits_to_start_takes_no_share() {
+    let rig = Rig::new(2).await;
+    let old = rig.replica(0, ms(0)).await;
+    let proxy = rig.rabbit.proxy();
+    let mut settings = BrokerSettings::from(proxy.url());
+    settings.startup_wait = PATIENCE;
+    let broker = connect(settings).await;
+    let starting = ContainerGroup::start([
+        rig.journal.listen(builder(&broker).partitions(rig.group()), 1, ms(0)),
+        builder(&broker).queue("missing").handler(async || {}),
+    ]);
+    let meanwhile = async {
+        eventually("it is ready", || async { !proxy.received("basic.consume-ok").is_empty() })
+            .await;
+        old.proxy.clear_frames();
+        let asked = || old.proxy.received("basic.return").len();
+        eventually("the roll has been called twice", || async { asked() >= 8 }).await;
+        assert_eq!(old.serving().len(), 2);
+        rig.rabbit.declare_classic("missing").await;
+    };
+
+    let container = tokio::join!(starting, meanwhile).0.unwrap().containers()[0].clone();
+
+    rig.until_balanced(&[(0, &old), (1, &Replica { container, proxy })]).await;
 }
