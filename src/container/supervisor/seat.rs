@@ -1,6 +1,6 @@
 //! A replica's seat in its consumer group: an exclusive queue, which ends with its connection.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::join_all};
 use tokio::{sync::Semaphore, time::timeout};
@@ -32,6 +32,9 @@ pub(in crate::container) struct Seat {
     tag: String,
     probes: ConfirmChannel,
     held: Option<Held>,
+    /// The seats that it has failed to take, but that the broker may yet make its own. With no
+    /// consumer they would last as long as the connection, and nobody would serve their shares.
+    doubtful: BTreeSet<usize>,
 }
 
 /// The consumer of a seat. The broker deletes the queue with it.
@@ -52,6 +55,7 @@ impl Seat {
             tag: container.consumer.tag.clone(),
             probes: container.broker.0.publishing.container_channel(),
             held: None,
+            doubtful: BTreeSet::new(),
         };
         seat.look_round().await?;
         seat.take_and_free(TRIAL_SEAT).await?;
@@ -144,11 +148,22 @@ impl Seat {
 
     /// Gives `None` unless it was free.
     async fn try_seat(&mut self, seat: usize) -> Result<Option<Held>, Error> {
+        let held = self.link.channel(Semaphore::MAX_PERMITS).await?;
+        self.doubtful.insert(seat);
+        let held = self.ask_for(seat, held).await?;
+        self.doubtful.remove(&seat);
+        Ok(held)
+    }
+
+    async fn ask_for(
+        &mut self,
+        seat: usize,
+        (channel, inbox): Held,
+    ) -> Result<Option<Held>, Error> {
         let queue = &self.partitions.seat_name(seat);
         let arguments = Queue::classic(queue).arguments;
         let properties =
             Properties { durable: false, exclusive: true, auto_delete: true, arguments };
-        let (channel, inbox) = self.link.channel(Semaphore::MAX_PERMITS).await?;
         let failed = |error: Error| error.context(format_args!("cannot take seat {queue:?}"));
         match channel.declare_queue(queue, &properties).await {
             Err(error) if error.kind() == ErrorKind::InUse => {
@@ -187,6 +202,9 @@ impl Seat {
                     _ = if refusal == member { set.insert(seat) } else { set.remove(&seat) };
                 }
             }
+        }
+        for seat in &self.doubtful & &self.seating.taken {
+            self.take_and_free(seat).await?;
         }
         Ok(())
     }

@@ -62,3 +62,25 @@ async fn a_replica_whose_other_container_waits_to_start_takes_no_share() {
 
     rig.until_balanced(&[(0, &old), (1, &Replica { container, proxy })]).await;
 }
+
+#[tokio::test]
+async fn a_seat_that_the_broker_grants_too_late_is_not_left_empty() {
+    let rig = Rig::new(2).await;
+    let proxy = rig.rabbit.proxy();
+    let mut settings = BrokerSettings::from(proxy.url());
+    settings.timeout = ms(3000);
+    let replica = builder(&connect(settings).await).partitions(rig.group());
+    let container = rig.journal.listen(replica, 0, ms(0)).start().await.unwrap();
+    container.pause().await;
+    eventually("it has left", || async { !rig.rabbit.exists("accounts.billing.seat.0").await })
+        .await;
+
+    proxy.stall_before_receiving("queue.declare-ok");
+    container.resume().await;
+    proxy.resume();
+
+    let subscribed = || container.health().queues.iter().all(|queue| queue.workers == 1);
+    eventually("it has both partitions", || async { subscribed() }).await;
+    let queues = rig.rabbit.list_queues().await;
+    assert_eq!(queues.iter().filter(|queue| queue.exclusive).count(), 1);
+}
