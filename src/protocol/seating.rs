@@ -9,7 +9,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-/// A roll call goes this far past the highest seat that is known to be taken.
+/// A roll call goes this far past the highest seat that is known not to be vacant.
 const LOOKAHEAD: usize = 4;
 const ROLL_CALL: Duration = Duration::from_secs(1);
 /// Every replica asks about every seat, so with this many more they do so a second more rarely.
@@ -58,7 +58,8 @@ pub(crate) struct Seating {
 impl Seating {
     /// How many seats, from 0, a roll call asks about. If that grows, it asks again at once.
     pub(crate) fn roll(&self) -> usize {
-        self.taken.last().map_or(self.seat, |&last| last.max(self.seat)) + 1 + LOOKAHEAD
+        let last = self.taken.last().max(self.unreachable.last());
+        last.map_or(self.seat, |&last| last.max(self.seat)) + 1 + LOOKAHEAD
     }
 
     pub(crate) fn next_roll_call(&self) -> Duration {
@@ -86,9 +87,16 @@ impl Seating {
         gap.or(self.is_seated().then_some(self.seat))
     }
 
-    /// The seat to move to, so that a newcomer does not take its share.
+    /// The seat to move to, so that a newcomer does not take its share. If that is unreachable, it
+    /// closes up on those below, so that a newcomer's roll call finds it.
     pub(crate) fn better_seat(&self) -> Option<usize> {
-        self.place().filter(|&place| self.is_vacant(place))
+        let below = (self.taken.len()..self.seat).rev().take_while(|it| !self.taken.contains(it));
+        let place = self.place()?;
+        if self.is_vacant(place) {
+            Some(place)
+        } else {
+            below.filter(|&seat| self.is_vacant(seat)).last()
+        }
     }
 
     pub(crate) fn is_seated(&self) -> bool {
@@ -152,6 +160,27 @@ mod tests {
             prop_assert_eq!(share(replicas), least);
             prop_assert!((0..replicas).all(|seat| share(seat).wrapping_sub(least) <= 1));
             prop_assert!(before.iter().zip(&after).all(|(old, new)| old == new || *new == replicas));
+        }
+
+        #[test]
+        fn the_moves_end_where_a_newcomers_roll_call_finds_everyone(
+            taken in btree_set(0..40_usize, 1..8),
+            down in btree_set(0..30_usize, 0..20),
+        ) {
+            let unreachable = &down - &taken;
+            let mut all = Seating { seat: 0, taken, unreachable };
+            while let Some((from, to)) = all.taken.iter().find_map(|&seat| {
+                Some((seat, Seating { seat, ..all.clone() }.better_seat()?))
+            }) {
+                prop_assert!(to < from && all.taken.remove(&from) && all.taken.insert(to));
+            }
+            let (mut seen, mut asked) = (Seating::default(), 0);
+            while asked < seen.roll() {
+                asked = seen.roll();
+                seen.taken.extend(all.taken.range(..asked));
+                seen.unreachable.extend(all.unreachable.range(..asked));
+            }
+            prop_assert_eq!(seen.taken, all.taken);
         }
 
         #[test]

@@ -1,6 +1,6 @@
 //! Each seat that is taken has a replica that serves its share, and every replica sees it.
 
-use harness::{Fields, PATIENCE, eventually};
+use harness::{Fields, PATIENCE, eventually, json};
 use rabbit_listener::{BrokerSettings, ContainerGroup};
 
 use super::rig::{Replica, Rig};
@@ -83,4 +83,23 @@ async fn a_seat_that_the_broker_grants_too_late_is_not_left_empty() {
     eventually("it has both partitions", || async { subscribed() }).await;
     let queues = rig.rabbit.list_queues().await;
     assert_eq!(queues.iter().filter(|queue| queue.exclusive).count(), 1);
+}
+
+#[tokio::test]
+async fn replicas_see_each_other_past_unreachable_and_vacant_seats() {
+    let rig = Rig::new(4).await;
+    let seat = |number: usize| format!("accounts.billing.seat.{number}");
+    // Like those of a node that is down, they refuse each probe and cannot be taken.
+    for number in 0..10 {
+        let refusing = json!({ "x-max-length": 0, "x-overflow": "reject-publish" });
+        rig.rabbit.declare(&seat(number), refusing).await;
+    }
+    let far = rig.replica(0, ms(0)).await;
+    for number in 2..10 {
+        rig.rabbit.delete_queue(&seat(number)).await;
+    }
+
+    let near = rig.replica(1, ms(0)).await;
+
+    rig.until_balanced(&[(0, &far), (1, &near)]).await;
 }
