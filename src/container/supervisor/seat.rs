@@ -67,7 +67,21 @@ impl Seat {
     pub(super) async fn keep(&mut self) -> Result<(), Error> {
         // One roll call answers all the news that has come.
         while self.news().now_or_never().is_some() {}
-        if self.held.is_none() { self.sit_down().await } else { self.call_roll().await }
+        if self.held.is_none() {
+            return self.sit_down().await;
+        }
+        let called = self.call_roll().await;
+        let (seat, answered) = (self.seating.seat, self.seating.is_seated());
+        self.seating.sit(seat);
+        called?;
+        // A policy or a split cluster, which may hide the others as well.
+        ensure!(
+            answered,
+            Refused,
+            "its own seat {:?} takes no messages",
+            self.partitions.seat_name(seat)
+        );
+        Ok(())
     }
 
     /// Moves into the gap whose share it has.

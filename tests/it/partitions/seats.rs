@@ -103,3 +103,19 @@ async fn replicas_see_each_other_past_unreachable_and_vacant_seats() {
 
     rig.until_balanced(&[(0, &far), (1, &near)]).await;
 }
+
+#[tokio::test]
+async fn a_replica_whose_own_seat_refuses_probes_keeps_serving_and_says_so() {
+    let rig = Rig::new(2).await;
+    let replica = rig.replica(0, ms(0)).await;
+
+    let refusing = json!({ "max-length": 0, "overflow": "reject-publish" });
+    rig.rabbit.set_policy("full", r"\.seat\.", refusing).await;
+
+    eventually("it says so", || async {
+        let trouble = replica.container.health().queues.remove(0).last_error;
+        trouble.is_some_and(|it| it.error.contains("not being balanced"))
+    })
+    .await;
+    rig.until_balanced(&[(0, &replica)]).await;
+}
