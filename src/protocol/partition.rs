@@ -16,7 +16,7 @@ pub(crate) enum Role {
     /// It is another replica's.
     #[default]
     None,
-    /// The other replicas cannot be seen, so this one subscribes in case they have gone.
+    /// The other replicas cannot be seen, or its own cannot subscribe, so this one does.
     Standby,
     Assigned,
 }

@@ -43,7 +43,8 @@ impl Supervisor {
     /// `others` is its role in the partitions that are not its own.
     fn assign(&self, claims: &Claims, seat: &Seat, others: Role) {
         let (mut changed, share) = (false, claims.share(&seat.seating));
-        for (pool, own) in pools(&mut lock(&self.plan)).zip(share) {
+        for (number, (pool, own)) in pools(&mut lock(&self.plan)).zip(share).enumerate() {
+            let others = if seat.is_unserved(number) { Role::Standby } else { others };
             changed |= pool.assign(if own { Role::Assigned } else { others });
         }
         if changed {
@@ -59,15 +60,27 @@ impl Supervisor {
         }
     }
 
+    /// The partitions of its share that have long had no consumer here. `since` has when each was
+    /// first seen so.
+    fn unserved(&self, since: &mut [Option<Instant>]) -> Vec<usize> {
+        for (pool, since) in pools(&mut lock(&self.plan)).zip(&mut *since) {
+            *since = pool.is_unserved().then(|| since.unwrap_or_else(Instant::now));
+        }
+        let long = |&number: &usize| since[number].is_some_and(|it| it.elapsed() > PASSING);
+        (0..since.len()).filter(long).collect()
+    }
+
     async fn keep_seat(&self, mut seat: Seat, claims: Claims) {
         let running = |plan: &Plan| plan.run.iter().any(|run| !run.stopping);
         let lines = LogLimit::new("balancing", Some(seat.partitions.name()));
         let (mut failing, mut pause) = (None, Duration::ZERO);
+        let mut unserved_since = vec![None; seat.partitions.queues.len()];
         loop {
             let regular = tokio::select! {
                 biased;
                 () = self.wait_for(|plan| (plan.paused || !running(plan)).then_some(())) => {
                     self.set_joining(true);
+                    unserved_since.fill(None);
                     seat.leave().await;
                     self.assign(&claims, &seat, Role::None);
                     let end = |plan: &mut Plan| (!plan.paused || !running(plan)).then(|| running(plan));
@@ -85,6 +98,10 @@ impl Supervisor {
                 self.assign(&claims, &seat, Role::None);
             }
             self.set_joining(false);
+            let unserved = self.unserved(&mut unserved_since);
+            if sees_the_others && !unserved.is_empty() {
+                seat.report_unserved(&unserved).await;
+            }
             // After news the others are calling the roll, and would count it in both seats.
             if sees_the_others && regular {
                 kept = seat.move_down().await;

@@ -1,9 +1,16 @@
 //! A replica's seat in its consumer group: an exclusive queue, which ends with its connection.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, future::join_all};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use crate::{
     Error, ErrorKind,
@@ -20,6 +27,8 @@ use crate::{
 const ANSWER: Duration = Duration::from_secs(3);
 /// The body of a message that tells a replica to call the roll now.
 const CHANGED: &str = "changed";
+/// Begins the body of one that lists, by number, the partitions that its sender cannot subscribe to.
+const UNSERVED: &str = "unserved";
 /// More replicas than this are taken for a fault.
 const MOST_SEATS: usize = 4096;
 /// No roll call gets this far, so a start can try it without being given a share.
@@ -35,6 +44,8 @@ pub(in crate::container) struct Seat {
     /// The seats that it has failed to take, but that the broker may yet make its own. With no
     /// consumer they would last as long as the connection, and nobody would serve their shares.
     doubtful: BTreeSet<usize>,
+    /// When another replica last said that it cannot subscribe to a partition.
+    unserved: HashMap<usize, Instant>,
 }
 
 /// The consumer of a seat. The broker deletes the queue with it.
@@ -56,6 +67,7 @@ impl Seat {
             probes: container.broker.0.publishing.container_channel(),
             held: None,
             doubtful: BTreeSet::new(),
+            unserved: HashMap::new(),
         };
         seat.look_round().await?;
         seat.take_and_free(TRIAL_SEAT).await?;
@@ -107,9 +119,24 @@ impl Seat {
     async fn vacate(&mut self, (seat, held): (usize, Option<Held>)) {
         let Some(held) = held else { return };
         self.free(seat, held).await;
+        self.tell_the_others(CHANGED).await;
+    }
+
+    /// Asks the others to stand in for these partitions, until about its next roll call.
+    pub(super) async fn report_unserved(&self, partitions: &[usize]) {
+        let numbers: String = partitions.iter().map(|number| format!(" {number}")).collect();
+        self.tell_the_others(&format!("{UNSERVED}{numbers}")).await;
+    }
+
+    pub(super) fn is_unserved(&self, partition: usize) -> bool {
+        let believed = 2 * self.seating.next_roll_call() + ANSWER;
+        self.unserved.get(&partition).is_some_and(|said| said.elapsed() < believed)
+    }
+
+    async fn tell_the_others(&self, text: &str) {
         // A newcomer may be in a seat that was free at the latest roll call.
         let others = (0..self.seating.roll()).filter(|&other| other != self.seating.seat);
-        join_all(others.map(|other| self.send(other, Message::text(CHANGED)))).await;
+        join_all(others.map(|other| self.send(other, Message::text(text.to_owned())))).await;
     }
 
     async fn free(&mut self, seat: usize, (channel, _inbox): Held) {
@@ -126,11 +153,16 @@ impl Seat {
         Ok(())
     }
 
-    /// Discards the others' probes, until one tells of a change or the seat is lost.
+    /// Takes in what the others send, until one tells of a change or the seat is lost.
     pub(super) async fn news(&mut self) {
         let Some((_, inbox)) = &mut self.held else { return std::future::pending().await };
         while let Ok(ChannelEvent::Delivered(inbound)) = inbox.next().await {
-            if !inbound.message.body.is_empty() {
+            let text = String::from_utf8_lossy(&inbound.message.body);
+            if let Some(numbers) = text.strip_prefix(UNSERVED) {
+                let numbers = numbers.split(' ').filter_map(|number| number.parse().ok());
+                let known = numbers.filter(|&number| number < self.partitions.queues.len());
+                self.unserved.extend(known.map(|number| (number, Instant::now())));
+            } else if !text.is_empty() {
                 return;
             }
         }

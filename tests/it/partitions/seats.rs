@@ -1,6 +1,6 @@
 //! Each seat that is taken has a replica that serves its share, and every replica sees it.
 
-use harness::{Fields, PATIENCE, eventually, json};
+use harness::{Fields, PATIENCE, Permissions, eventually, json};
 use rabbit_listener::{BrokerSettings, ContainerGroup};
 
 use super::rig::{Replica, Rig};
@@ -118,4 +118,25 @@ async fn a_replica_whose_own_seat_refuses_probes_keeps_serving_and_says_so() {
     })
     .await;
     rig.until_balanced(&[(0, &replica)]).await;
+}
+
+#[tokio::test]
+async fn another_replica_stands_in_while_a_seated_one_cannot_subscribe() {
+    let rig = Rig::new(2).await;
+    let healthy = rig.replica(0, ms(0)).await;
+    let (user, proxy) =
+        (rig.rabbit.add_user("own", "secret", Permissions::ALL).await, rig.rabbit.proxy());
+    let replica = builder(&connect(proxy.reroute(&user.url)).await).partitions(rig.group());
+    let container = rig.journal.listen(replica, 1, ms(0)).start().await.unwrap();
+    eventually("it has moved", || async { healthy.container.health().queues[1].workers == 0 })
+        .await;
+
+    let only_seats = Permissions { read: "^accounts$|seat", ..Permissions::ALL };
+    rig.rabbit.set_permissions("own", only_seats).await;
+    proxy.cut();
+    eventually("it fails", || async { !container.health().is_ready() }).await;
+
+    rig.until_balanced(&[(0, &healthy)]).await;
+    rig.rabbit.set_permissions("own", Permissions::ALL).await;
+    rig.until_balanced(&[(0, &healthy), (1, &Replica { container, proxy })]).await;
 }

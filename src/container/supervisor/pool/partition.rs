@@ -1,5 +1,7 @@
 //! What a pool does besides, if its queue is a partition.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio::time::Instant;
 
 use super::Pool;
@@ -52,6 +54,13 @@ impl Drop for PartitionState {
 impl Pool {
     pub(in crate::container) fn is_working(&self) -> bool {
         self.subscribed() > 0 && !self.stalled
+    }
+
+    /// With a call still running, another replica could overlap it.
+    pub(in crate::container) fn is_unserved(&self) -> bool {
+        self.partition.as_ref().is_some_and(|state| state.partition.role == Role::Assigned)
+            && self.subscribed() == 0
+            && self.total(|status| status.in_flight.load(Relaxed)) == 0
     }
 
     /// Returns whether that is news. A worker that is no longer wanted ends its calls, and closing
