@@ -160,7 +160,7 @@ impl ListenerContainer {
             .buffered(16)
             .try_collect::<()>()
             .await?;
-            let seat = partitions.map(|partitions| Seat::take(container, &link, partitions));
+            let seat = partitions.map(|partitions| Seat::prepare(container, &link, partitions));
             OptionFuture::from(seat).await.transpose()
         };
         let stops = lock(&self.supervisor.plan).stops;
@@ -210,6 +210,9 @@ impl ListenerContainer {
             let Some(run) = plan.run.as_ref().filter(|run| !run.stopping) else {
                 return Some(Err(stopped()));
             };
+            if run.joining && !plan.paused {
+                return None;
+            }
             let pools = run
                 .pools
                 .iter()

@@ -58,6 +58,8 @@ pub(super) struct Run {
     /// Who waits for the pool of a removed queue to end.
     pub(super) removals: Vec<(Arc<QueueContext>, oneshot::Sender<StopReport>)>,
     pub(super) stopping: bool,
+    /// A replica has yet to ask for a seat, so its pools do not know which partitions are theirs.
+    pub(super) joining: bool,
     report: StopReport,
     participant: Participant,
 }
@@ -65,7 +67,7 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn new(link: Arc<Link>, pools: Vec<Pool>, participant: Participant) -> Self {
         let (removals, report) = Default::default();
-        Self { link, pools, removals, stopping: false, report, participant }
+        Self { link, pools, removals, stopping: false, joining: false, report, participant }
     }
 
     pub(super) fn stop_within(&mut self, limit: Duration) {
@@ -121,7 +123,7 @@ impl Supervisor {
 
     /// Starts the task for a run that is in the plan.
     pub(super) fn spawn(self: &Arc<Self>, link: Arc<Link>, seat: Option<Seat>) {
-        let (end, share) = (EndOfRun(Arc::clone(self)), seat.map(|seat| self.take_share(seat)));
+        let (end, share) = (EndOfRun(Arc::clone(self)), seat.map(|seat| self.begin_joining(seat)));
         self.container.broker.0.containers.spawn(async move {
             let supervising = Box::pin(async {
                 tokio::select! {
