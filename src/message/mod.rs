@@ -39,7 +39,7 @@ pub use self::{
     value::{HeaderValue, OpaqueValue},
 };
 
-const KEY: &str = "x-message-key";
+pub(crate) const KEY: &str = "x-message-key";
 
 /// A message: the JMS headers, the AMQP properties, user headers and a body.
 ///

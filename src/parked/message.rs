@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use crate::{
     message::carried::{ATTEMPTS, DEATH, DELAYS, FAILED_QUEUE},
-    message::{Destination, HeaderValue, Headers, Message},
+    message::{Destination, HeaderValue, Headers, Message, Partitioning},
     retry::copy::{self, ERROR, FAILED_AT, FAILED_GROUP},
 };
 
@@ -96,6 +96,16 @@ impl ParkedMessage {
     /// How many calls failed, if whoever parked it counted them.
     pub fn attempts(&self) -> Option<u32> {
         self.message.headers.get_int(ATTEMPTS)
+    }
+
+    pub(super) fn with_message(self, message: Message) -> Self {
+        Self { message, ..self }
+    }
+
+    /// Whether its key chose its queue. One that the broker dead-lettered names no group.
+    pub(super) fn is_partitioned(&self) -> bool {
+        self.message.headers.get(FAILED_GROUP).is_some()
+            || Partitioning::count_in(self.destination.routing_key()).is_some()
     }
 
     /// The copy that starts again in its queue.

@@ -1,4 +1,4 @@
-//! Listing, replaying and deleting the messages that have been parked.
+//! Listing, correcting, replaying and deleting the messages that have been parked.
 //!
 //! ```no_run
 //! # async fn example(broker: rabbit_listener::Broker) -> Result<(), rabbit_listener::Error> {
@@ -15,6 +15,7 @@
 //! # Ok(()) }
 //! ```
 
+mod correction;
 mod message;
 mod reader;
 mod scan;
@@ -24,8 +25,11 @@ use std::{collections::HashSet, fmt, sync::Arc};
 use futures::{FutureExt, Stream, StreamExt, stream};
 use tokio::sync::mpsc;
 
-pub use self::message::ParkedMessage;
-use self::scan::{Job, Scan};
+pub use self::{correction::Corrected, message::ParkedMessage};
+use self::{
+    correction::Correction,
+    scan::{Job, Scan},
+};
 use crate::{Broker, Error};
 
 impl Broker {
@@ -40,6 +44,7 @@ impl Broker {
             ids: None,
             error: None,
             limit: u64::MAX,
+            correction: None,
             on_progress: Arc::new(|_| {}),
         }
     }
@@ -73,6 +78,7 @@ pub struct Parked {
     ids: Option<HashSet<String>>,
     error: Option<String>,
     limit: u64,
+    correction: Option<Correction>,
     on_progress: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 

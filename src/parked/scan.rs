@@ -4,7 +4,7 @@ use futures::future::{OptionFuture, join_all};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Parked, ParkedMessage, Progress, reader::Reader};
+use super::{Parked, ParkedMessage, Progress, correction, reader::Reader};
 use crate::{
     Error, ErrorKind,
     amqp::Inbound,
@@ -40,6 +40,8 @@ pub(super) struct Scan {
     renewing: bool,
     /// The name is not a queue's. It may be a consumer group's.
     no_queue: Option<Error>,
+    /// Why a correction failed. Nothing is selected after that.
+    uncorrected: Option<Error>,
 }
 
 /// One delivery of a page.
@@ -78,6 +80,7 @@ impl Scan {
             progress,
             renewing: false,
             no_queue: None,
+            uncorrected: None,
         };
         match tasks.spawn(scan.finish()).await.map_err(|error| error.try_into_panic()) {
             Ok(outcome) => outcome,
@@ -97,7 +100,7 @@ impl Scan {
             let outcome = self.read(&mut reader).await;
             outcome.and(reader.close().await)?;
         }
-        Ok(self.progress)
+        self.uncorrected.map_or(Ok(self.progress), Err)
     }
 
     /// Counts the messages, and finds out before any is read whether the scan could not finish.
@@ -197,10 +200,19 @@ impl Scan {
             entry.renew = self.renewing;
             let unmarked = self.parked.unmarked || self.parked.parking_queue.is_none();
             entry.selected = ParkedMessage::read(&entry.message, &self.parked.queue, unmarked)
-                .filter(|parked| self.parked.limit > 0 && self.parked.selects(parked));
+                .filter(|parked| self.parked.limit > 0 && self.parked.selects(parked))
+                .and_then(|parked| self.correct(parked));
             self.parked.limit -= u64::from(entry.selected.is_some());
         }
         entry
+    }
+
+    /// A failure does not end the scan at once, so that what stays parked keeps its order.
+    fn correct(&mut self, parked: ParkedMessage) -> Option<ParkedMessage> {
+        let Some(correct) = &self.parked.correction else { return Some(parked) };
+        correction::apply(correct, parked)
+            .map_err(|error| (self.uncorrected, self.parked.limit) = (Some(error), 0))
+            .ok()
     }
 
     /// Does the job for the selected messages.

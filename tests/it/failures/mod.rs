@@ -2,7 +2,8 @@
 
 mod breaker;
 #[cfg(feature = "cli")]
-mod command;
+pub(crate) mod command;
+mod correcting;
 mod crashes;
 mod delays;
 mod formats;
@@ -62,7 +63,7 @@ fn worker(rabbit: &Rabbit, settings: &str) -> Child {
     )
 }
 
-async fn until_ready(rabbit: &Rabbit, queue: &str, messages: usize) {
+pub(crate) async fn until_ready(rabbit: &Rabbit, queue: &str, messages: usize) {
     let what = format!("{messages} messages wait in {queue}");
     eventually(&what, || async { rabbit.ready(queue).await as usize == messages }).await;
 }
