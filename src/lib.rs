@@ -78,6 +78,10 @@ pub mod outbox;
 
 pub mod testing;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli_support;
+
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -14,6 +14,8 @@ mod wire;
 
 #[cfg(fuzzing)]
 pub(crate) use self::wire::guard::split_stream;
+#[cfg(feature = "cli")]
+pub(crate) use self::wire::tls::config_builder;
 pub(crate) use self::{
     control::{
         channel::{Channel, ConsumeOptions},

@@ -56,6 +56,11 @@ impl Connector {
         Ok(Self { settings, addresses, name })
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn first_login(mut self) -> super::Login {
+        self.addresses.swap_remove(0).into()
+    }
+
     /// The order in which a new link tries the addresses.
     pub(super) fn order(&self) -> Vec<usize> {
         let mut order: Vec<_> = (0..self.addresses.len()).collect();

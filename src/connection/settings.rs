@@ -183,7 +183,7 @@ impl TlsSettings {
     }
 
     /// Blocks while it reads files.
-    pub(super) fn load(&self) -> Result<Arc<ClientConfig>, Error> {
+    pub(crate) fn load(&self) -> Result<Arc<ClientConfig>, Error> {
         if let Some(config) = &self.config {
             return Ok(Arc::clone(config));
         }

@@ -2,6 +2,8 @@
 
 mod support;
 
+#[cfg(feature = "cli")]
+mod check;
 mod connecting;
 mod container;
 mod failures;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 pub(crate) use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::{
-    ClientConfig, RootCertStore,
+    ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier,
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
@@ -51,16 +51,17 @@ pub(crate) fn client_config(
     let origin = ca.as_ref().map_or("the system's certificate store", |ca| &ca.origin);
     ensure!(!roots.is_empty(), Tls, "{origin} holds no usable root certificate");
 
-    let builder = ClientConfig::builder_with_provider(provider()?)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| {
-            Error::caused(ErrorKind::Tls, "the crypto provider cannot be used", error)
-        })?
-        .with_root_certificates(roots);
+    let builder = config_builder()?.with_root_certificates(roots);
     let Some((chain, key)) = identity else { return Ok(builder.with_no_client_auth()) };
     builder.with_client_auth_cert(chain.certificates()?, key.key()?).map_err(|error| {
         Error::caused(ErrorKind::Tls, "the client certificate cannot be used", error)
     })
+}
+
+pub(crate) fn config_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+    ClientConfig::builder_with_provider(provider()?)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| Error::caused(ErrorKind::Tls, "the crypto provider cannot be used", error))
 }
 
 /// The application's choice wins, and we never install one of our own.

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use rabbit_listener::{Broker, BrokerSettings, parked::Parked};
 
-const EXIT_CODES: &str =
-    "Exit codes: 0 done, 1 failed or declined, 2 wrong usage, 130 interrupted.";
+use crate::Stop;
+
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, declined or found a risk, 2 wrong usage, \
+     3 could not check, 130 interrupted.";
 
 /// Tools for the queues and the outbox of a rabbit-listener service
 #[derive(Parser)]
@@ -20,7 +22,10 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// List, replay or delete the messages that failed in a queue
+    /// Report how the broker could lose, reorder or stall a queue's messages, and the cures
+    #[command(after_help = EXIT_CODES)]
+    Check(crate::check::Arguments),
+    /// List, correct, replay or delete the messages that failed in a queue
     #[command(subcommand)]
     Parked(Action),
     /// List, retry or drop the messages of an outbox that the broker has refused
@@ -36,6 +41,9 @@ pub(crate) enum Action {
     Replay {
         #[command(flatten)]
         selection: Selection,
+        /// Give the one selected message this body, uncompressed; `-` reads stdin
+        #[arg(long, value_name = "FILE")]
+        body: Option<PathBuf>,
         /// Only show what would be replayed
         #[arg(long, short = 'n')]
         dry_run: bool,
@@ -118,11 +126,13 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// There is no default broker, so that a forgotten variable cannot purge the wrong one.
-    pub(crate) fn settings(self) -> Option<BrokerSettings> {
-        let mut settings = BrokerSettings::from(self.url.filter(|url| !url.trim().is_empty())?);
+    pub(crate) fn settings(self) -> Result<BrokerSettings, Stop> {
+        let no_broker = || Stop::Usage("name the broker with --url or AMQP_URL".to_owned());
+        let url = self.url.filter(|url| !url.trim().is_empty()).ok_or_else(no_broker)?;
+        let mut settings = BrokerSettings::from(url);
         let tls = &mut settings.tls;
         (tls.ca_file, tls.cert_file, tls.key_file) = (self.ca_file, self.cert_file, self.key_file);
         tls.external_auth = self.external_auth;
-        Some(settings)
+        Ok(settings)
     }
 }

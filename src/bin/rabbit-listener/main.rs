@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod check;
 mod confirm;
+mod correct;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod outbox;
 mod output;
@@ -23,6 +25,10 @@ use self::args::{Action, Cli, Command, Connection};
 enum Stop {
     Failed(String),
     Usage(String),
+    /// A check has reported a risk.
+    AtRisk,
+    /// A check found no risk, but could not look everywhere.
+    Unchecked(String),
     Interrupted,
     /// Whoever read the output has seen enough.
     PipeClosed,
@@ -55,8 +61,10 @@ async fn main() -> ExitCode {
     };
     let (code, text) = match run(cli).await {
         Ok(()) | Err(Stop::PipeClosed) => return ExitCode::SUCCESS,
+        Err(Stop::AtRisk) => return ExitCode::FAILURE,
         Err(Stop::Failed(text)) => (1, text),
         Err(Stop::Usage(text)) => (2, text),
+        Err(Stop::Unchecked(text)) => (3, text),
         Err(Stop::Interrupted) => (130, "interrupted".to_owned()),
     };
     say(&format!("error: {text}"));
@@ -65,6 +73,7 @@ async fn main() -> ExitCode {
 
 async fn run(Cli { command, connection }: Cli) -> Result<(), Stop> {
     match command {
+        Command::Check(arguments) => interruptible(check::run(arguments, connection)).await,
         Command::Parked(action) => run_parked(action, connection).await,
         #[cfg(any(feature = "postgres", feature = "sqlite"))]
         Command::Outbox(arguments) => interruptible(outbox::run(arguments)).await,
@@ -80,12 +89,16 @@ async fn interruptible(work: impl Future<Output = Result<(), Stop>>) -> Result<(
 }
 
 async fn run_parked(action: Action, connection: Connection) -> Result<(), Stop> {
-    let no_broker = || Stop::Usage("name the broker with --url or AMQP_URL".to_owned());
-    let settings = connection.settings().ok_or_else(no_broker)?;
+    let settings = connection.settings()?;
     parked::check(&action)?;
+    // Before the scan, since another scan of the same queue may be writing it to stdin.
+    let body = match &action {
+        Action::Replay { body: Some(path), .. } => Some(correct::read_body(path)?),
+        _ => None,
+    };
     let broker = Broker::connect(settings).await?;
     let tally = parked::Tally::default();
-    let outcome = interruptible(parked::run(&broker, &action, &tally)).await;
+    let outcome = interruptible(parked::run(&broker, &action, body, &tally)).await;
     // This lets a scan that was cut short settle its page.
     broker.close().await;
     tally.finish(&action, outcome)
@@ -97,7 +110,7 @@ fn say(text: &str) {
     for argument in std::env::args_os() {
         let argument = argument.to_string_lossy();
         if argument.contains("://") || argument.contains("password=") {
-            let flags = ["--url=", "--database-url="];
+            let flags = ["--url=", "--database-url=", "--management-url="];
             let url =
                 flags.iter().find_map(|flag| argument.strip_prefix(flag)).unwrap_or(&argument);
             text = text.replace(url, "<URL>").replace(&url.escape_debug().to_string(), "<URL>");

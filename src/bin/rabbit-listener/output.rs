@@ -132,9 +132,13 @@ fn json_line(listed: &impl Listed) -> String {
     if let (Value::Object(object), Value::Object(fields)) = (&mut object, listed.fields()) {
         object.extend(fields);
     }
-    // JSON itself escapes only the ASCII controls.
+    inert_json(&object)
+}
+
+/// JSON on one line. By itself it would escape only the ASCII controls.
+pub(crate) fn inert_json(value: &Value) -> String {
     let mut line = String::new();
-    for character in object.to_string().chars() {
+    for character in value.to_string().chars() {
         if is_plain(character) {
             line.push(character);
         } else {
@@ -146,7 +150,7 @@ fn json_line(listed: &impl Listed) -> String {
     line
 }
 
-fn object(headers: &Headers) -> Value {
+pub(crate) fn object(headers: &Headers) -> Value {
     headers.iter().map(|(name, header)| (name, value(header))).collect()
 }
 
@@ -194,7 +198,7 @@ pub(crate) fn inert(text: &str) -> String {
     shown
 }
 
-fn is_plain(character: char) -> bool {
+pub(crate) fn is_plain(character: char) -> bool {
     if character.is_ascii() {
         return !character.is_ascii_control();
     }

@@ -10,13 +10,13 @@ use std::{
 
 use futures::TryStreamExt;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use rabbit_listener::{Broker, parked::Parked};
+use rabbit_listener::{Broker, Bytes, parked::Parked};
 use serde_json::json;
 
 use crate::{
     Stop,
     args::{Action, Selection},
-    confirm, output, say,
+    confirm, correct, output, say,
 };
 
 /// How far the command has come. It outlives a scan that fails or is interrupted.
@@ -52,7 +52,7 @@ impl Tally {
         let count = self.matched.load(Relaxed);
         let (Selection { queue, json, .. }, verb) = match action {
             Action::List(selection) => (selection, "Found"),
-            Action::Replay { selection, dry_run: true } => (selection, "Would replay"),
+            Action::Replay { selection, dry_run: true, .. } => (selection, "Would replay"),
             Action::Purge { selection, dry_run: true, .. } => (selection, "Would delete"),
             Action::Replay { selection, .. } => (selection, "Replayed"),
             Action::Purge { selection, .. } => (selection, "Deleted"),
@@ -94,16 +94,30 @@ pub(crate) fn check(action: &Action) -> Result<(), Stop> {
     }
 }
 
-pub(crate) async fn run(broker: &Broker, action: &Action, tally: &Tally) -> Result<(), Stop> {
+pub(crate) async fn run(
+    broker: &Broker,
+    action: &Action,
+    body: Option<Bytes>,
+    tally: &Tally,
+) -> Result<(), Stop> {
     let (Action::List(selection)
     | Action::Replay { selection, .. }
     | Action::Purge { selection, .. }) = action;
     let mut parked = selection.on(broker);
-    if is_listing(action) {
-        // A pager or `head` may be writing to the same terminal.
-        if !io::stdout().is_terminal() {
-            tally.bar.set_draw_target(ProgressDrawTarget::hidden());
+    // A pager or `head` may be writing to the same terminal.
+    if is_listing(action) && !io::stdout().is_terminal() {
+        tally.bar.set_draw_target(ProgressDrawTarget::hidden());
+    }
+    if let Some(body) = body {
+        let seen = correct::sole(&parked).await?;
+        let corrected = correct::replacing(tally.watch(parked), seen, body);
+        if is_listing(action) {
+            return correct::preview(&corrected, selection.json, |text| tally.print(text)).await;
         }
+        corrected.replay().await?;
+        return Ok(());
+    }
+    if is_listing(action) {
         let parked = tally.watch(parked);
         return output::list(parked.list(), selection.json, |text| tally.print(text)).await;
     }

@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use harness::{Child, Rabbit, SecureRabbit, eventually, json, lapin::BasicProperties, table};
+use rabbit_listener::{Destination, Message};
 use serde_json::Value;
 
 use super::{declare_our_parking_queue, distinct, fill, numbers, park, until_ready};
@@ -18,7 +19,7 @@ async fn run(url: &str, arguments: &[&str]) -> (i32, String, String) {
 }
 
 /// The exit code, stdout and stderr.
-pub(super) async fn output(mut command: Command) -> (i32, String, String) {
+pub(crate) async fn output(mut command: Command) -> (i32, String, String) {
     let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
@@ -189,4 +190,66 @@ async fn tls_takes_its_files_from_the_command_line() {
     let (code, table, error) =
         run(&rabbit.tls_url(), &["list", "orders", &ca, &cert, &key, "--external-auth"]).await;
     assert_eq!((code, table.lines().count()), (0, 2), "{error}");
+}
+
+/// Replays from `orders` with this body on stdin.
+async fn correct(rabbit: &Rabbit, body: &str, arguments: &[&str]) -> (i32, String, String) {
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    std::io::Write::write_all(&mut writer, body.as_bytes()).unwrap();
+    drop(writer);
+    let mut replay = command(&rabbit.url(), &["replay", "orders", "--body", "-"]);
+    replay.args(arguments).stdin(reader);
+    output(replay).await
+}
+
+#[tokio::test]
+async fn a_new_body_is_shown_by_a_dry_run_and_then_sent() {
+    let (rabbit, broker) = crate::support::setup().await;
+    park(&rabbit, 2).await;
+    let parked = Message::json(&"bad").unwrap().with_id("o-1").gzip();
+    broker.publisher().send(Destination::queue("orders.dlq"), parked).await.unwrap();
+    let body = "{\n  \"note\": \"longer than what a table shows of a body\"\n}";
+
+    let (code, shown, summary) = correct(&rabbit, body, &["--id", "o-1", "--dry-run"]).await;
+    assert_eq!((code, &*summary), (0, "Would replay 1 parked message of \"orders\".\n"));
+    assert!(shown.ends_with(&format!("\n{body}\n")), "{shown}");
+    let (_, line, _) = correct(&rabbit, body, &["--id", "o-1", "--dry-run", "--json"]).await;
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["body"], body);
+    assert_eq!(rabbit.ready("orders").await, 0);
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, body).unwrap();
+    let arguments = ["replay", "orders", "--id", "o-1", "--body", file.path().to_str().unwrap()];
+    let (code, summary, _) = run(&rabbit.url(), &arguments).await;
+
+    assert_eq!((code, &*summary), (0, "Replayed 1 parked message of \"orders\".\n"));
+    let sent = Message::bytes(rabbit.receive("orders").await.data).with_content_encoding("gzip");
+    assert_eq!(sent.decompressed().unwrap().body(), body.as_bytes());
+    assert_eq!(rabbit.drain_text("orders.dlq").await, ["0", "1"]);
+}
+
+#[tokio::test]
+async fn a_new_body_is_refused_unless_it_suits_exactly_one_message() {
+    let rabbit = Rabbit::shared().await;
+    park(&rabbit, 0).await;
+    let twin = BasicProperties::default()
+        .with_message_id("o-1".into())
+        .with_content_type("application/json".into());
+    rabbit.publish_many_with("", "orders.dlq", ["1", "2"].map(|body| (body, twin.clone()))).await;
+
+    for (body, arguments, expected, why) in [
+        ("3", &["--id", "o-1"][..], 1, "but 2 match"),
+        ("3", &["--id", "o-2"], 1, "no parked message matches"),
+        ("{", &["--limit", "1"], 1, "not the expected JSON"),
+        ("", &["--limit", "1"], 2, "is empty"),
+    ] {
+        let (code, _, error) = correct(&rabbit, body, arguments).await;
+        assert!(code == expected && error.contains(why), "{code} {error}");
+    }
+    let (code, _, error) = run(&rabbit.url(), &["replay", "orders", "--body", "missing"]).await;
+    assert!(code == 2 && error.contains("cannot read the body"), "{error}");
+
+    assert_eq!(correct(&rabbit, "3", &["--id", "o-1", "--limit", "1"]).await.0, 0);
+    assert_eq!(rabbit.drain_text("orders").await, ["3"]);
+    assert_eq!(rabbit.drain_text("orders.dlq").await, ["2"]);
 }
