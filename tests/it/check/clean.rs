@@ -1,9 +1,9 @@
 //! What the library makes by default has no risk, and which queues a check covers.
 
 use harness::{Rabbit, json};
-use rabbit_listener::{Partitioned, Queue};
+use rabbit_listener::Queue;
 
-use super::{command, companions::failing, cure, declare, output, risks, until_ready};
+use super::{command, companions::failing, declare, output, risks, until_ready};
 use crate::support::{builder, ms, setup};
 
 #[tokio::test]
@@ -18,14 +18,11 @@ async fn every_queue_that_the_library_makes_is_clean() {
     rabbit.return_messages("mail", 1, 1).await;
     let others = builder(&broker).queue("mail").queue(Queue::temporary());
     let _others = others.handler(std::future::pending::<()>).start().await.unwrap();
-    let group = builder(&broker).partitions(Partitioned::new("accounts", 2).group("billing"));
-    let _group = group.handler(async || {}).start().await.unwrap();
+
     harness::eventually("there are marks", || rabbit.exists("mail.crashes")).await;
     rabbit.declare_stream("log").await;
 
-    for (arguments, queues) in
-        [(&[][..], "6 queues"), (&["orders"], "3 queues"), (&["accounts.billing"], "2 queues")]
-    {
+    for (arguments, queues) in [(&[][..], "4 queues"), (&["orders"], "3 queues")] {
         let (code, report, error) = output(command(&rabbit, arguments)).await;
         assert_eq!((code, &*error), (0, ""), "{report}");
         assert!(report.starts_with(&format!("Checked {queues} ")), "{report}");
@@ -35,20 +32,6 @@ async fn every_queue_that_the_library_makes_is_clean() {
         let (code, _, error) = output(command(&rabbit, &[name])).await;
         assert!(code == 3 && error.contains(why), "{error}");
     }
-}
-
-#[tokio::test]
-async fn a_group_stands_for_its_partitions_and_their_parking_queue() {
-    let (rabbit, broker) = setup().await;
-    for group in ["billing", "billing.eu"] {
-        broker.declare(Partitioned::new("accounts", 2).group(group)).await.unwrap();
-    }
-    rabbit.set_policy("tidy", "^accounts", json!({ "message-ttl": 600_000 })).await;
-
-    let expected = ["0", "1", "dlq"].map(|it| format!("accounts.billing.{it} lose message-ttl"));
-    cure(&rabbit, &["accounts.billing"], &expected.each_ref().map(String::as_str)).await;
-
-    assert_eq!(risks(&rabbit, &["accounts.billing.eu"]).await.len(), 3);
 }
 
 #[tokio::test]

@@ -31,7 +31,7 @@ async fn the_default_delivery_limit_deletes_a_message_except_before_4_0() {
         rabbit.return_messages("orders", 1, 22).await;
     }
 
-    assert_eq!(risks(&rabbit, &["orders"]).await, [""; 0]);
+    assert_eq!(risks(&rabbit, &["orders", "--allow", "no-delivery-limit"]).await, [""; 0]);
     assert_eq!(bodies(&rabbit, "orders", 1).await, ["tea"]);
 }
 

@@ -5,6 +5,7 @@ mod clean;
 mod companions;
 mod loss;
 mod order;
+mod partitions;
 mod permissions;
 mod policies;
 mod reaching;

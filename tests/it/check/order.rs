@@ -24,22 +24,18 @@ async fn order_after_a_return(rabbit: &Rabbit) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn with_no_delivery_limit_a_return_goes_to_the_back_but_is_deleted_before_4_0() {
+async fn before_4_3_a_return_goes_to_the_back_of_a_queue_with_no_delivery_limit() {
     let rabbit = Rabbit::shared().await;
-    declare(&rabbit, "orders", json!({ "x-delivery-limit": null })).await;
-    rabbit.set_policy("unlimited", "^orders$", json!({ "delivery-limit": -1 })).await;
-    let expected = if rabbit.version().await >= (4, 0, 0) {
+    let version = rabbit.version().await;
+    let none = (version >= (4, 0, 0)).then_some(-1);
+    declare(&rabbit, "orders", json!({ "x-delivery-limit": none })).await;
+
+    if version < (4, 3, 0) {
         assert_eq!(order_after_a_return(&rabbit).await, ["2", "1"]);
-        "orders reorder no-delivery-limit"
-    } else {
-        rabbit.publish("orders", "lost").await;
-        rabbit.return_messages("orders", 1, 1).await;
-        super::stays_ready(&rabbit, "orders", 0).await;
-        "orders lose delivery-limit"
-    };
+        cure(&rabbit, &["orders"], &["orders reorder no-delivery-limit"]).await;
+    }
 
-    cure(&rabbit, &["orders"], &[expected]).await;
-
+    assert_eq!(risks(&rabbit, &["orders"]).await, [""; 0]);
     assert_eq!(order_after_a_return(&rabbit).await, ["1", "2"]);
 }
 

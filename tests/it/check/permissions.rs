@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use harness::{Permissions, Rabbit, json};
-use rabbit_listener::{ErrorKind, Failure, Partitioned, Queue, RetryPolicy};
+use rabbit_listener::{ErrorKind, Failure, Queue, RetryPolicy};
 
 use super::{command, companions::failing, cure, declare, output, risks, until_ready};
 use crate::support::{builder, connect, ms, setup};
@@ -39,25 +39,6 @@ async fn a_user_gains_what_its_container_needs_and_keeps_what_it_had() {
     for (queue, allowed) in [("orders.crashes", true), ("own", true), ("other", false)] {
         assert_eq!(may_declare(&user.url, queue).await, allowed, "{queue}");
     }
-}
-
-#[tokio::test]
-async fn a_replica_needs_a_seat() {
-    let (rabbit, broker) = setup().await;
-    let group = Partitioned::new("accounts", 2).group("billing");
-    broker.declare(group.clone()).await.unwrap();
-    let all_but_seats = Permissions { configure: r"^(?!.*\.seat\.)", ..Permissions::ALL };
-    let user = rabbit.add_user("app", "secret", all_but_seats).await;
-    let start = async || {
-        let container = builder(&connect(&user.url).await).partitions(group.clone());
-        container.handler(async || {}).start().await.err().map(|error| error.kind())
-    };
-    assert_eq!(start().await, Some(ErrorKind::AccessRefused));
-
-    let expected = ["accounts.billing.0 stall permissions", "accounts.billing.1 stall permissions"];
-    cure(&rabbit, &["accounts.billing", "--user", &user.name], &expected).await;
-
-    assert_eq!(start().await, None);
 }
 
 #[tokio::test]

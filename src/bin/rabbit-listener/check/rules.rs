@@ -130,18 +130,20 @@ impl Rules<'_> {
             self.setup.describe(DELIVERY_LIMIT, limit),
             self.no_dead_letters()
         );
-        let fixed = self.setup.argument(DELIVERY_LIMIT).is_some_and(|limit| {
-            reachable(limit) || limit < 0 && self.setup.version < Version(4, 0)
-        });
+        let fixed = self.setup.argument(DELIVERY_LIMIT).is_some_and(reachable);
         let cure = if fixed { self.despite_argument(DELIVERY_LIMIT) } else { self.out_of_reach() };
         Some((Risk::DeliveryLimit, Harm::Lose, cause, cure))
     }
 
     fn no_delivery_limit(&self) -> Found {
         let limit = self.setup.delivery_limit().filter(|it| it.value < 0 && self.is_consumed())?;
+        if self.setup.version >= Version(4, 3) {
+            return None;
+        }
         let cause = format!(
-            "It has {}. With no limit, a message that is handed back goes behind all others.",
-            self.setup.describe(DELIVERY_LIMIT, limit)
+            "By {}, it has no delivery limit. Before RabbitMQ 4.3, a message that is handed back \
+             to such a queue goes behind all others.",
+            self.setup.origin(limit.source)
         );
         Some((Risk::NoDeliveryLimit, Harm::Reorder, cause, self.out_of_reach()))
     }

@@ -100,12 +100,9 @@ impl Setup<'_> {
         if !self.is_quorum() {
             return None;
         }
-        if self.version < Version(4, 0) {
-            // There, the first return is past a negative limit.
-            return self.lowest(DELIVERY_LIMIT).map(|it| Setting { value: it.value.max(0), ..it });
-        }
+        let default = if self.version < Version(4, 0) { -1 } else { DEFAULT_DELIVERY_LIMIT };
         let set = self.numbers(DELIVERY_LIMIT).min_by_key(|it| (it.value < 0, it.value));
-        set.or(Some(Setting { value: DEFAULT_DELIVERY_LIMIT, source: Source::Default }))
+        set.or(Some(Setting { value: default, source: Source::Default }))
     }
 
     pub(super) fn overflow(&self) -> Setting<&str> {
