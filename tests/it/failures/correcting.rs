@@ -55,8 +55,8 @@ fn with_id(id: &str) -> harness::lapin::BasicProperties {
 
 #[tokio::test]
 async fn a_correction_that_fails_leaves_that_message_and_the_rest_parked_in_order() {
-    type Outcome = Result<Message, Box<dyn std::error::Error + Send + Sync>>;
-    let faults: [(fn(Message) -> Outcome, _); 3] = [
+    type Fault = fn(Message) -> Result<Message, Box<dyn std::error::Error + Send + Sync>>;
+    let faults: [(Fault, _); 3] = [
         (|_| Err("no price".into()), "failed: no price"),
         (|_| panic!("no price"), "panicked: no price"),
         (|it| Ok(it.with_destination(Destination::queue("other"))), "names a destination"),
