@@ -13,6 +13,8 @@ use crate::{
 
 /// A fault that lasts no longer than this is part of a reconnect, which the workers report.
 const PASSING: Duration = Duration::from_secs(5);
+/// A broker that is merely slow would get slower if every replica subscribed to every partition.
+const SLOW: Duration = Duration::from_secs(30);
 
 impl Supervisor {
     /// Makes a start wait until the pools have their roles.
@@ -104,7 +106,7 @@ impl Supervisor {
             let (since, backoff) = failing.get_or_insert((Instant::now(), Backoff::default()));
             pause = backoff.next_pause();
             if since.elapsed() > PASSING {
-                if !sees_the_others {
+                if !sees_the_others && (since.elapsed() > SLOW || !seat.is_slowness(&error)) {
                     self.assign(&claims, &seat, Role::Standby);
                 }
                 let cause = format!("the partitions are not being balanced; still trying: {error}");

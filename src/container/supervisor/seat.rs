@@ -96,6 +96,11 @@ impl Seat {
         Ok(())
     }
 
+    /// Whether the broker has only failed to answer in time, with no alarm to explain that.
+    pub(super) fn is_slowness(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Timeout && !self.probes.is_blocked()
+    }
+
     /// Moves into the gap whose share it has.
     pub(super) async fn move_down(&mut self) -> Result<(), Error> {
         if let Some(better) = self.seating.better_seat()

@@ -140,3 +140,17 @@ async fn another_replica_stands_in_while_a_seated_one_cannot_subscribe() {
     rig.rabbit.set_permissions("own", Permissions::ALL).await;
     rig.until_balanced(&[(0, &healthy), (1, &Replica { container, proxy })]).await;
 }
+
+#[tokio::test]
+async fn a_broker_that_is_slow_to_answer_the_roll_gets_no_more_subscriptions() {
+    let rig = Rig::new(4).await;
+    let all = [rig.replica(0, ms(0)).await, rig.replica(1, ms(0)).await];
+    rig.until_balanced(&[(0, &all[0]), (1, &all[1])]).await;
+    let queues = || all[0].container.health().queues;
+
+    all[0].proxy.drop_confirms(true);
+
+    let complains = || queues().iter().any(|queue| queue.last_error.is_some());
+    eventually("it has given up on several roll calls", || async { complains() }).await;
+    assert_eq!(queues().iter().map(|queue| queue.wanted_workers).sum::<usize>(), 2);
+}

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Pool;
 use crate::{
     QueueState,
-    consumer::QueueContext,
+    consumer::{Phase, QueueContext},
     protocol::{Partition, Role},
     telemetry::PartitionMeters,
 };
@@ -55,7 +55,7 @@ impl Pool {
     /// With a call still running, another replica could overlap it.
     pub(in crate::container) fn is_unserved(&self) -> bool {
         self.partition.as_ref().is_some_and(|state| state.partition.role == Role::Assigned)
-            && self.subscribed() == 0
+            && self.staying().any(|worker| matches!(worker.status.phase(), Phase::Failed(_)))
             && self.total(|status| status.in_flight.load(Relaxed)) == 0
     }
 
