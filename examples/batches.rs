@@ -5,9 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
-use rabbit_listener::{
-    Broker, Destination, Event, Failure, Json, ListenerContainer, Message, Queue, State,
-};
+use rabbit_listener::{Broker, Event, Failure, Json, ListenerContainer, Message, Queue, State};
 use tokio::sync::Semaphore;
 
 /// Like one SQL `INSERT`, it takes all of the rows or none, and cannot say which one is bad.
@@ -36,7 +34,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let readings = (0..25).map(|number| if number == 22 { -300 } else { number });
     let messages =
         readings.map(|celsius| Message::json(&celsius)).collect::<Result<Vec<_>, _>>()?;
-    for sent in broker.publisher().send_all(Destination::queue("readings"), messages).await {
+    for sent in broker.publisher().send_all("readings", messages).await {
         sent?;
     }
 

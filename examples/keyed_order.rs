@@ -4,9 +4,7 @@
 
 use std::sync::Arc;
 
-use rabbit_listener::{
-    Broker, Delivery, Destination, Failure, ListenerContainer, Message, Queue, State,
-};
+use rabbit_listener::{Broker, Delivery, Failure, ListenerContainer, Message, Queue, State};
 use tokio::sync::Semaphore;
 
 fn account(delivery: &Delivery) -> Option<String> {
@@ -42,7 +40,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .start()
         .await?;
 
-    let publisher = broker.publisher().with_destination(Destination::queue("accounts"));
+    let publisher = broker.publisher().with_destination("accounts");
     for step in ["open", "deposit", "close"] {
         for account in ["alice", "bob"] {
             publisher.send(None, Message::text(step).with_header("account", account)).await?;

@@ -12,9 +12,10 @@
 use std::{env, time::Duration};
 
 use anyhow::Context;
-use axum::{Router, extract, http::StatusCode, routing::post};
+use axum::{extract, http::StatusCode, routing::post};
 use rabbit_listener::{
-    Broker, ContainerGroup, Destination, Failure, Json, ListenerContainer, Message, Queue, State,
+    Broker, ContainerGroup, Destination, Failure, ListenerContainer, Queue, Router, State,
+    TypedMessage,
     idempotency::Inbox,
     outbox::{Outbox, sqlx},
 };
@@ -29,7 +30,7 @@ const TIME_TO_PAY: Duration = Duration::from_secs(3);
 const CARD_LIMIT: i64 = 10_000;
 const SCHEMA: &str = "CREATE TABLE orders (id BIGINT PRIMARY KEY, state TEXT, timeout_id TEXT)";
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct Order {
     id: i64,
     customer: String,
@@ -37,11 +38,6 @@ struct Order {
 }
 
 impl Order {
-    /// The key keeps a customer's messages in the order of their commits.
-    fn message(&self) -> anyhow::Result<Message> {
-        Ok(Message::json(self)?.with_key(self.customer.as_str()))
-    }
-
     async fn mark(&self, tx: &mut Connection, state: &str) -> sqlx::Result<()> {
         let update = sqlx::query("UPDATE orders SET state = $1 WHERE id = $2");
         update.bind(state).bind(self.id).execute(tx).await?;
@@ -49,6 +45,29 @@ impl Order {
         Ok(())
     }
 }
+
+/// Declares a step's message. The key keeps a customer's messages in the order of their commits.
+macro_rules! step {
+    ($type:ident, $name:literal) => {
+        #[derive(Deserialize, Serialize)]
+        struct $type(Order);
+
+        impl TypedMessage for $type {
+            const TYPE: &str = $name;
+
+            fn destination() -> Destination {
+                Destination::queue("orders")
+            }
+
+            fn key(&self) -> Option<String> {
+                Some(self.0.customer.clone())
+            }
+        }
+    };
+}
+step!(Pay, "order.pay");
+step!(Ship, "order.ship");
+step!(Expire, "order.expire");
 
 #[derive(Clone)]
 struct Shop {
@@ -58,9 +77,8 @@ struct Shop {
 
 async fn place(Shop { pool, outbox }: Shop, order: Order) -> anyhow::Result<()> {
     let mut tx = pool.begin().await?;
-    outbox.send(&mut tx, Destination::queue("payments"), order.message()?).await?;
-    let timeouts = Destination::queue("timeouts");
-    let timeout_id = outbox.send_after(&mut tx, TIME_TO_PAY, timeouts, order.message()?).await?;
+    outbox.publish(&mut tx, &Pay(order.clone())).await?;
+    let timeout_id = outbox.publish_after(&mut tx, TIME_TO_PAY, &Expire(order.clone())).await?;
 
     let insert = sqlx::query("INSERT INTO orders VALUES ($1, 'placed', $2) ON CONFLICT DO NOTHING");
     if insert.bind(order.id).bind(timeout_id).execute(&mut *tx).await?.rows_affected() == 0 {
@@ -74,7 +92,7 @@ async fn place(Shop { pool, outbox }: Shop, order: Order) -> anyhow::Result<()> 
 async fn pay(
     tx: &mut Connection,
     State(outbox): State<Outbox<Db>>,
-    Json(order): Json<Order>,
+    Pay(order): Pay,
 ) -> Result<(), Failure> {
     if order.cents > CARD_LIMIT {
         return Ok(order.mark(tx, "declined").await?);
@@ -84,16 +102,16 @@ async fn pay(
     // Either this cancels the timeout or the timeout is sent, so no order is both paid and expired.
     if outbox.cancel(tx, &timeout_id).await? {
         order.mark(tx, "paid").await?;
-        outbox.send(tx, Destination::queue("shipments"), order.message()?).await?;
+        outbox.publish(tx, &Ship(order)).await?;
     }
     Ok(())
 }
 
-async fn ship(tx: &mut Connection, Json(order): Json<Order>) -> Result<(), Failure> {
+async fn ship(tx: &mut Connection, Ship(order): Ship) -> Result<(), Failure> {
     Ok(order.mark(tx, "shipped").await?)
 }
 
-async fn expire(tx: &mut Connection, Json(order): Json<Order>) -> Result<(), Failure> {
+async fn expire(tx: &mut Connection, Expire(order): Expire) -> Result<(), Failure> {
     Ok(order.mark(tx, "expired").await?)
 }
 
@@ -118,26 +136,22 @@ async fn main() -> anyhow::Result<()> {
     inbox.set_up().await?;
     outbox.set_up().await?;
 
-    // One replica at a time takes a queue, and runs one call at a time for each customer.
-    let step = |queue: &str| {
-        ListenerContainer::builder(&broker)
-            .queue(Queue::quorum(queue).single_active_consumer())
-            .order_by(|delivery| delivery.key().map(str::to_owned))
-            .in_flight(4)
-            .state(outbox.clone())
-    };
-    let steps = ContainerGroup::start([
-        step("payments").handler(inbox.handler(pay)),
-        step("shipments").handler(inbox.handler(ship)),
-        step("timeouts").handler(inbox.handler(expire)),
-    ])
-    .await?
-    .with_relay(outbox.relay(&broker).start().await?);
+    // One replica at a time takes the queue, and runs one call at a time for each customer.
+    let router =
+        Router::by_type().on(inbox.handler(pay)).on(inbox.handler(ship)).on(inbox.handler(expire));
+    let steps = ListenerContainer::builder(&broker)
+        .queue(Queue::quorum("orders").single_active_consumer())
+        .order_by(|delivery| delivery.key().map(str::to_owned))
+        .in_flight(4)
+        .state(outbox.clone())
+        .handler(router);
+    let steps =
+        ContainerGroup::start([steps]).await?.with_relay(outbox.relay(&broker).start().await?);
 
     let socket = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}/orders", socket.local_addr()?);
     let shop = Shop { pool: pool.clone(), outbox };
-    let routes = Router::new().route("/orders", post(post_order)).with_state(shop);
+    let routes = axum::Router::new().route("/orders", post(post_order)).with_state(shop);
     tokio::spawn(axum::serve(socket, routes).into_future());
 
     // A service would call `steps.run_until(shutdown_signal())` here.

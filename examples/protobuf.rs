@@ -5,7 +5,7 @@
 use futures::StreamExt;
 use prost::Message as _;
 use rabbit_listener::{
-    Broker, Delivery, Destination, Event, Failure, FromDelivery, ListenerContainer, Message, Queue,
+    Broker, Delivery, Event, Failure, FromDelivery, ListenerContainer, Message, Queue,
 };
 
 struct Protobuf<T>(T);
@@ -39,7 +39,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .start()
         .await?;
 
-    let publisher = broker.publisher().with_destination(Destination::queue("parcels"));
+    let publisher = broker.publisher().with_destination("parcels");
     let parcel = Parcel { id: 7, city: "Lisbon".into() }.encode_to_vec();
     publisher.send(None, Message::bytes(parcel).with_content_type("application/protobuf")).await?;
     publisher.send(None, Message::text("not a parcel")).await?;

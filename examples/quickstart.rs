@@ -3,9 +3,7 @@
 //! Run it with `scripts/servers -- cargo run --example quickstart`, or set `AMQP_URL`.
 
 use futures::StreamExt;
-use rabbit_listener::{
-    Broker, Destination, Event, Failure, Json, ListenerContainer, Message, Queue,
-};
+use rabbit_listener::{Broker, Event, Failure, Json, ListenerContainer, Message, Queue};
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize, Serialize)]
@@ -32,7 +30,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .start()
         .await?;
 
-    let publisher = broker.publisher().with_destination(Destination::queue("orders"));
+    let publisher = broker.publisher().with_destination("orders");
     for (id, quantity) in [(1, 5), (2, 1), (3, 0)] {
         publisher.send(None, Message::json(&Order { id, quantity })?).await?;
     }

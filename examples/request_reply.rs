@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use rabbit_listener::{Broker, Destination, Json, ListenerContainer, Message, Queue};
+use rabbit_listener::{Broker, Json, ListenerContainer, Message, Queue};
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize, Serialize)]
@@ -31,13 +31,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let patience = Duration::from_secs(10);
     let client = broker.publisher().with_timeout(patience).with_ttl(patience);
     for quantity in [1, 10] {
-        let reply = client.request(Destination::queue("quotes"), Message::json(&quantity)?).await?;
+        let reply = client.request("quotes", Message::json(&quantity)?).await?;
         let Quote { quantity, cents } = reply.to_json()?;
         println!("{quantity} for {cents} cents");
     }
 
     // This fails at once, not after the timeout.
-    if let Err(error) = client.request(Destination::queue("discounts"), Message::json(&1)?).await {
+    if let Err(error) = client.request("discounts", Message::json(&1)?).await {
         println!("no such service: {:?}", error.kind());
     }
     broker.close().await; // It stops the container first.

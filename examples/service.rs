@@ -1,11 +1,11 @@
-//! A service that ships orders, serves `/healthz` and Prometheus `/metrics`, and stops cleanly on
-//! SIGTERM. Its settings come from `service.toml`, or the file in its first argument, and from the
-//! environment.
+//! A service that ships orders, serves `/healthz`, `/livez` and Prometheus `/metrics`, and stops
+//! cleanly on SIGTERM. Its settings come from `service.toml`, or the file in its first argument, and
+//! from the environment.
 //!
 //! Run it with `scripts/servers -- cargo run --example service`, then
 //! `curl 127.0.0.1:8080/healthz`.
 
-use std::{env, io::IsTerminal, net::SocketAddr, sync::Arc, time::Duration};
+use std::{env, io::IsTerminal, net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use axum::{Router, extract::State, http::StatusCode, routing::get};
@@ -53,11 +53,20 @@ async fn ship(Json(order): Json<Order>) -> Result<(), Failure> {
     Ok(())
 }
 
-/// A readiness probe. A liveness probe would ask `is_live`, since a restart cures no outage.
-async fn healthz(State(orders): State<Arc<ListenerContainer>>) -> (StatusCode, axum::Json<Health>) {
+fn status(good: bool) -> StatusCode {
+    if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+}
+
+/// The readiness probe. Its body has the queue's state, its backlog, its parked and delayed counts
+/// and the age of its messages.
+async fn healthz(State(orders): State<ListenerContainer>) -> (StatusCode, axum::Json<Health>) {
     let health = orders.health();
-    let status = if health.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    (status, axum::Json(health))
+    (status(health.is_ready()), axum::Json(health))
+}
+
+/// The liveness probe. It passes during an outage, which a restart would not cure.
+async fn livez(State(orders): State<ListenerContainer>) -> StatusCode {
+    status(orders.health().is_live())
 }
 
 /// Call it before a container starts, which is when its metrics are registered.
@@ -94,12 +103,12 @@ async fn main() -> anyhow::Result<()> {
         .handler(ship)
         .start()
         .await?;
-    let orders = Arc::new(orders);
 
     let routes = Router::new()
         .route("/healthz", get(healthz))
+        .route("/livez", get(livez))
         .route("/metrics", get(async move || metrics.render()))
-        .with_state(Arc::clone(&orders));
+        .with_state(orders.clone());
     tracing::info!("listening on http://{}", socket.local_addr()?);
     // It serves until the process ends, so probes are answered while the last calls finish.
     tokio::spawn(axum::serve(socket, routes).into_future());

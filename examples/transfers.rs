@@ -7,7 +7,7 @@
 use std::env;
 
 use rabbit_listener::{
-    Broker, Destination, Failure, Json, ListenerContainer, Message, Queue,
+    Broker, Failure, Json, ListenerContainer, Message, Queue,
     idempotency::{Inbox, sqlx},
 };
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .start()
         .await?;
 
-    let publisher = broker.publisher().with_destination(Destination::queue("transfers"));
+    let publisher = broker.publisher().with_destination("transfers");
     let numbers: Vec<_> = (1..=100).chain((5..=100).step_by(5)).collect();
     for &number in &numbers {
         let transfer = Transfer { from: "alice".into(), to: "bob".into(), cents: number };

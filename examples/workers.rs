@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use futures::StreamExt;
-use rabbit_listener::{Broker, Destination, Event, ListenerContainer, Message, Queue, State};
+use rabbit_listener::{Broker, Event, ListenerContainer, Message, Queue, State};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 const JOBS: usize = 300;
@@ -30,7 +30,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .await?;
 
     let photos = (0..JOBS).map(|number| Message::text(format!("{number}.jpg")));
-    for sent in broker.publisher().send_all(Destination::queue("photos"), photos).await {
+    for sent in broker.publisher().send_all("photos", photos).await {
         sent?;
     }
 
