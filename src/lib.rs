@@ -2,19 +2,25 @@
 //! dies silently, and no call hangs.
 //!
 //! ```no_run
-//! use rabbit_listener::{Broker, Destination, ListenerContainer, Message, Queue, shutdown_signal};
+//! use rabbit_listener::{Broker, Error, ListenerContainer, Message, Queue, shutdown_signal};
 //!
-//! # async fn example() -> Result<(), rabbit_listener::Error> {
-//! let broker = Broker::connect("amqp://localhost").await?;
-//! let container = ListenerContainer::builder(&broker)
-//!     .queue(Queue::quorum("greetings"))
-//!     .handler(async |name: String| println!("hello, {name}"))
-//!     .start()
-//!     .await?;
-//! broker.publisher().send(Destination::queue("greetings"), Message::text("world")).await?;
-//! container.run_until(shutdown_signal()).await?;
-//! # Ok(()) }
+//! #[tokio::main]
+//! async fn main() -> Result<(), Error> {
+//!     let broker = Broker::connect("amqp://localhost").await?;
+//!     let container = ListenerContainer::builder(&broker)
+//!         .queue(Queue::quorum("greetings"))
+//!         .handler(async |name: String| println!("hello, {name}"))
+//!         .start()
+//!         .await?;
+//!     broker.publisher().send("greetings", Message::text("world")).await?;
+//!     container.run_until(shutdown_signal()).await?;
+//!     Ok(())
+//! }
 //! ```
+//!
+//! **If you are new, start with [the guide](manual::guide).** It goes from an empty project to a
+//! tested, observable service. The [recipes](manual::recipes) each solve one common task, and the
+//! rest of [the manual](manual) has a page for each topic.
 //!
 //! | to | see |
 //! |---|---|
@@ -22,15 +28,14 @@
 //! | consume | [`ListenerContainer`], [`ContainerSettings`], [`ContainerGroup`], [`Partitioned`] |
 //! | write a listener | [`Handler`], [`MessageListener`], [`Router`], [`BatchHandler`], [`Middleware`] |
 //! | deal with failures | [`Failure`], [`classify`], [`RetryPolicy`], [`CircuitBreaker`], [`RateLimit`], [`parked`], [`idempotency`] |
-//! | send | [`Publisher`], [`Message`], [`Destination`] |
+//! | send | [`Publisher`], [`Message`], [`TypedMessage`], [`Destination`] |
 //! | watch and test | [`Health`], [`Event`], [`testing`] |
 //!
 //! The features `redis`, `postgres` and `sqlite` add idempotency stores, the last two an `outbox`, and make a message wait
 //! when that database fails. `opentelemetry` adds trace context to messages, `tower` makes a
 //! `Service` a listener, and `cli` builds the command line.
 //!
-//! `aws-lc-rs` (the default) or `ring` provides the cryptography for `amqps://`. The manual is in
-//! the crate's `docs` folder.
+//! `aws-lc-rs` (the default) or `ring` provides the cryptography for `amqps://`.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]
@@ -78,6 +83,9 @@ pub mod outbox;
 
 pub mod testing;
 
+#[cfg(any(doc, doctest))]
+pub mod manual;
+
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -110,33 +118,3 @@ pub use self::{
     telemetry::{Event, Trouble},
     topology::{Binding, Declaration, Exchange, Overflow, Partitioned, Partitions, Queue},
 };
-
-/// Compiles the examples in the README and the manual.
-#[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($(#[$gate:meta])* $name:ident: $path:literal,)*) => {$(
-            $(#[$gate])*
-            #[doc = include_str!($path)]
-            struct $name;
-        )*};
-    }
-    pages! {
-        Readme: "../README.md",
-        Concurrency: "../docs/concurrency.md",
-        Connecting: "../docs/connecting.md",
-        Container: "../docs/container.md",
-        #[cfg(feature = "postgres")]
-        Errors: "../docs/errors.md",
-        Failures: "../docs/failures.md",
-        #[cfg(all(feature = "redis", feature = "postgres", feature = "sqlite"))]
-        Idempotency: "../docs/idempotency.md",
-        Listeners: "../docs/listeners.md",
-        Observability: "../docs/observability.md",
-        #[cfg(feature = "postgres")]
-        Outbox: "../docs/outbox.md",
-        Partitions: "../docs/partitions.md",
-        Sending: "../docs/sending.md",
-        Spring: "../docs/spring.md",
-    }
-}
