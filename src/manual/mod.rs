@@ -17,8 +17,8 @@ macro_rules! pages {
     ($($name:ident: $path:literal $(needs $($feature:literal)+)?,)*) => {$(
         #[cfg(any(not(doctest), all($($(feature = $feature),+)?)))]
         #[cfg_attr(docsrs, doc(auto_cfg = false))]
-        #[doc = include_str!("links.md")]
-        #[doc = ""]
+        // Left out of tests, so that a failing example is reported at its own page and line.
+        #[cfg_attr(not(doctest), doc = include_str!("links.md"), doc = "")]
         #[doc = include_str!(concat!("../../docs/", $path))]
         pub mod $name {}
     )*};
