@@ -14,10 +14,10 @@ use std::{env, time::Duration};
 use anyhow::Context;
 use axum::{extract, http::StatusCode, routing::post};
 use rabbit_listener::{
-    Broker, ContainerGroup, Destination, Failure, ListenerContainer, Queue, Router, State,
-    TypedMessage,
+    Broker, ContainerGroup, Failure, ListenerContainer, Queue, Router, State,
     idempotency::Inbox,
     outbox::{Outbox, sqlx},
+    typed_message,
 };
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
@@ -46,28 +46,18 @@ impl Order {
     }
 }
 
-/// Declares a step's message. The key keeps a customer's messages in the order of their commits.
-macro_rules! step {
-    ($type:ident, $name:literal) => {
-        #[derive(Deserialize, Serialize)]
-        struct $type(Order);
+// The key keeps a customer's messages in the order of their commits.
+#[derive(Deserialize, Serialize)]
+struct Pay(Order);
+typed_message!(Pay, "order.pay", to = "orders", key = |Pay(order)| order.customer);
 
-        impl TypedMessage for $type {
-            const TYPE: &str = $name;
+#[derive(Deserialize, Serialize)]
+struct Ship(Order);
+typed_message!(Ship, "order.ship", to = "orders", key = |Ship(order)| order.customer);
 
-            fn destination() -> Destination {
-                Destination::queue("orders")
-            }
-
-            fn key(&self) -> Option<String> {
-                Some(self.0.customer.clone())
-            }
-        }
-    };
-}
-step!(Pay, "order.pay");
-step!(Ship, "order.ship");
-step!(Expire, "order.expire");
+#[derive(Deserialize, Serialize)]
+struct Expire(Order);
+typed_message!(Expire, "order.expire", to = "orders", key = |Expire(order)| order.customer);
 
 #[derive(Clone)]
 struct Shop {

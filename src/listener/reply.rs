@@ -4,13 +4,13 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::{Delivery, Failure, Json};
-use crate::message::{Message, TypedMessage};
+use crate::message::Message;
 
 /// What a [`Handler`](crate::Handler) can return: nothing, a reply, or a `Result` or `Option` of
 /// one.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot return `{Self}`",
-    note = "return `()`, `Json<T>`, a `TypedMessage`, `String`, `Bytes` or `Message`, or one of them in a `Result<_, Failure>`"
+    note = "return `()`, `Json<T>`, `String`, `Bytes` or `Message`, or one of them in a `Result<_, Failure>`"
 )]
 pub trait IntoReply {
     /// The reply to send, if any.
@@ -38,14 +38,6 @@ impl<T: IntoReply, E: Into<Failure>> IntoReply for Result<T, E> {
 impl<T: Serialize> IntoReply for Json<T> {
     fn into_reply(self) -> Result<Option<Message>, Failure> {
         Message::json(&self.0).map(Some).map_err(Failure::permanent)
-    }
-}
-
-/// It goes to the request's `reply_to`, or else to its usual destination.
-#[diagnostic::do_not_recommend]
-impl<T: TypedMessage> IntoReply for T {
-    fn into_reply(self) -> Result<Option<Message>, Failure> {
-        Message::typed(&self).map(Some).map_err(Failure::permanent)
     }
 }
 

@@ -9,25 +9,19 @@ use crate::{Error, ErrorKind};
 const SPRING_TYPE_ID: &str = "__TypeId__";
 
 /// A type that travels as JSON, with its name, its usual destination and its key declared once.
+/// [`typed_message!`](crate::typed_message) implements it in one line.
 ///
 /// [`Publisher::publish`](crate::Publisher::publish) and the outbox send it. A handler takes it as
 /// an argument, and [`Router::on`](crate::Router::on) routes by that argument.
 ///
 /// ```no_run
-/// use rabbit_listener::{Broker, Destination, Error, ListenerContainer, Queue, Router, TypedMessage};
+/// use rabbit_listener::{Broker, Destination, Error, ListenerContainer, Queue, Router, typed_message};
 ///
 /// #[derive(serde::Serialize, serde::Deserialize)]
 /// struct OrderPlaced {
 ///     customer: String,
 /// }
-///
-/// impl TypedMessage for OrderPlaced {
-///     const TYPE: &str = "order.placed";
-///
-///     fn destination() -> Destination {
-///         Destination::topic(Self::TYPE)
-///     }
-/// }
+/// typed_message!(OrderPlaced, "order.placed", to = Destination::topic(Self::TYPE));
 ///
 /// async fn bill(order: OrderPlaced) {
 ///     println!("billing {}", order.customer);
@@ -45,7 +39,7 @@ const SPRING_TYPE_ID: &str = "__TypeId__";
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a typed message",
-    note = "implement `TypedMessage` for it, or send `Message::json(&value)?` with `send`"
+    note = "declare it with `typed_message!`, or send `Message::json(&value)?` with `send`"
 )]
 pub trait TypedMessage: Serialize + DeserializeOwned {
     /// Its name, which travels in the [`type`](Message::message_type) property. Stored messages have
@@ -59,6 +53,41 @@ pub trait TypedMessage: Serialize + DeserializeOwned {
     fn key(&self) -> Option<String> {
         None
     }
+}
+
+/// Implements [`TypedMessage`], with the type's name, its destination and perhaps its key.
+///
+/// `to` is a queue's name or a [`Destination`]. `key` gives anything that can be displayed.
+///
+/// ```
+/// use rabbit_listener::{Message, typed_message};
+///
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Charge {
+///     customer: u64,
+/// }
+/// typed_message!(Charge, "payment.charge", to = "payments", key = |charge| charge.customer);
+///
+/// let message = Message::typed(&Charge { customer: 7 })?;
+/// assert_eq!((message.message_type(), message.key()), (Some("payment.charge"), Some("7")));
+/// # Ok::<(), rabbit_listener::Error>(())
+/// ```
+#[macro_export]
+macro_rules! typed_message {
+    ($type:ty, $name:expr, to = $to:expr $(, key = |$value:pat_param| $key:expr)? $(,)?) => {
+        impl $crate::TypedMessage for $type {
+            const TYPE: &'static str = $name;
+
+            fn destination() -> $crate::Destination {
+                ::std::convert::Into::into($to)
+            }
+
+            $(fn key(&self) -> ::std::option::Option<::std::string::String> {
+                let $value = self;
+                ::std::option::Option::Some(::std::string::ToString::to_string(&$key))
+            })?
+        }
+    };
 }
 
 impl Message {

@@ -26,6 +26,10 @@ impl<DB: Database> Sessions<DB> {
         Self { writer: DB::file(&pool).map(writer_of), pool }
     }
 
+    pub(crate) async fn closed(&self) {
+        self.pool.close_event().await;
+    }
+
     /// Waits for its turn, on a database that has one writer at a time.
     pub(crate) async fn write(&self, limit: Duration) -> sqlx::Result<Session<DB>> {
         self.acquire(self.writer.clone(), limit).await

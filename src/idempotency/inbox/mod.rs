@@ -24,6 +24,7 @@ const DEFAULT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const DEFAULT_UPKEEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Rows deleted in one statement, so that pruning holds no lock for long.
 const PRUNE_STEP: u32 = 1000;
+const PRUNE_EVERY: Duration = Duration::from_secs(3600);
 
 /// Records each message id in the transaction that its listener writes in, so that those writes
 /// happen exactly once, whatever crashes.
@@ -150,6 +151,27 @@ impl<DB: InboxDatabase> Inbox<DB> {
             total += deleted;
             if deleted < PRUNE_STEP.into() {
                 return Ok(total);
+            }
+        }
+    }
+
+    /// [Prunes](Self::prune) now and then every hour, until the pool is closed. A failure is logged.
+    /// Spawn it in every replica: `tokio::spawn(inbox.keep_pruned())`.
+    pub fn keep_pruned(&self) -> impl Future<Output = ()> + Send + use<DB> {
+        let inbox = self.clone();
+        async move {
+            let pruning = async {
+                loop {
+                    if let Err(error) = inbox.prune().await {
+                        tracing::warn!(%error, "the inbox cannot be pruned; trying again in an hour");
+                    }
+                    tokio::time::sleep(PRUNE_EVERY).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = inbox.sessions.closed() => {}
+                () = pruning => {}
             }
         }
     }

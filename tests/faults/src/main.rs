@@ -1,5 +1,5 @@
 //! Moves numbered messages through a three-node cluster while it breaks things, and then audits
-//! what happened. `docs/guarantees.md` describes the method.
+//! what happened. The README describes the method.
 
 mod audit;
 mod client;

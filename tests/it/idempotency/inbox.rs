@@ -225,13 +225,21 @@ async fn set_up_does_not_wait_for_running_calls(db: Database<impl Sql, impl Any>
     db.inbox().set_up().await.unwrap();
 }
 
-async fn pruning_deletes_expired_keys_only(db: Database<impl Sql, impl Any>) {
+async fn pruning_deletes_expired_keys_only<DB: Sql>(db: Database<DB, impl Any>) {
     db.desk().await.ack(message("a", "week")).await;
     for (id, retention) in [("b", Duration::MAX), ("c", Duration::ZERO)] {
         db.desk_with(&db.inbox().with_retention(retention)).ack(message(id, id)).await;
     }
     eventually("a key is pruned", || async { db.inbox().prune().await.unwrap() == 1 }).await;
     assert_eq!(db.keys().await, ["1:c:id:a", "1:c:id:b"]);
+
+    let past = if DB::NAME == "SQLite" { "0" } else { "'epoch'" };
+    let expire = format!("UPDATE rabbit_listener_inbox SET expires_at = {past} RETURNING key");
+    DB::column(&db.pool, expire.leak()).await;
+    let pruning = tokio::spawn(db.inbox().keep_pruned());
+    eventually("all are pruned", || async { db.keys().await.is_empty() }).await;
+    db.pool.close().await;
+    harness::within(harness::PATIENCE, pruning).await.unwrap();
 }
 
 async fn a_long_key_is_stored_as_its_digest<DB: Sql>(db: Database<DB, impl Any>) {

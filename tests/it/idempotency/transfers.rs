@@ -9,7 +9,6 @@ use crate::support::{example, ms};
 
 const ACCOUNTS: usize = 50;
 const WORKERS: usize = 3;
-/// A message that has been returned ten times is parked, and one could be in every victim's buffer.
 const KILLS: usize = 9;
 
 fn spawn(name: &str, rabbit: &Rabbit, postgres: &Postgres) -> Child {

@@ -1,8 +1,8 @@
 //! One declaration serves the sender, the queue and the router.
 
 use rabbit_listener::{
-    Delivery, Destination, Failure, FromRef, Partitioned, Publisher, Queue, Router, TypedMessage,
-    testing,
+    Delivery, Destination, Failure, FromRef, Partitioned, Publisher, Queue, Router, testing,
+    typed_message,
 };
 use serde::{Deserialize, Serialize};
 
@@ -14,22 +14,11 @@ macro_rules! typed {
         struct $type {
             order: u32,
         }
-
-        impl TypedMessage for $type {
-            const TYPE: &str = $name;
-
-            fn destination() -> Destination {
-                $destination
-            }
-
-            fn key(&self) -> Option<String> {
-                Some(self.order.to_string())
-            }
-        }
+        typed_message!($type, $name, to = $destination, key = |it| it.order);
     };
 }
 typed!(Placed, "order.placed", Destination::topic(Self::TYPE));
-typed!(Charge, "charge", "billing".into());
+typed!(Charge, "charge", "billing");
 typed!(Paid, "order.paid", Partitioned::new("ledger", 4).destination());
 
 #[tokio::test]
@@ -38,8 +27,8 @@ async fn typed_messages_go_from_the_publisher_through_the_router_to_the_next_ste
         publisher.publish(&Charge { order }).await?;
         Ok(())
     }
-    async fn charge(Json(Charge { order }): Json<Charge>) -> Paid {
-        Paid { order }
+    async fn charge(Json(Charge { order }): Json<Charge>) -> Result<Message, Failure> {
+        Ok(Message::typed(&Paid { order })?)
     }
     let ((_rabbit, broker), seen) = (setup().await, Seen::new());
     let ledger = builder(&broker).partitions(Partitioned::new("ledger", 4).group("books"));
