@@ -46,7 +46,8 @@ pub struct Report {
 }
 
 /// Runs a listener through the real decoding, middleware and retry policy, with no broker. The waits
-/// between attempts take no time.
+/// between attempts take no time. Only for something [unavailable](crate::Failure::unavailable) does
+/// it really wait, for up to 30 s, unless tokio's clock is paused.
 ///
 /// It takes messages one after another, so it shows nothing of concurrency, prefetch, the circuit
 /// breaker or the rate limit.

@@ -25,6 +25,8 @@ use crate::{
 
 /// How long a message is held for something that is unavailable, before it is reported as waiting.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// So much of that is not skipped, since only real time can bring back what is outside the test.
+const REAL_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Run<'a> {
     container: &'a TestContainer,
@@ -35,6 +37,8 @@ pub(super) struct Run<'a> {
     reports: BTreeMap<(usize, i64), (Instant, Report)>,
     /// The worker's clock is this far ahead of tokio's.
     skipped: Duration,
+    /// Since when calls have found something unavailable.
+    outage: Option<Instant>,
 }
 
 impl<'a> Run<'a> {
@@ -56,8 +60,8 @@ impl<'a> Run<'a> {
         let queue = QueueFacts { single_active: Some(true), ..QueueFacts::default() };
         worker
             .handle(Event::Opened(ChannelFacts { source, queue, version: (4, 0) }), Instant::now());
-        let (messages, reports, skipped) = Default::default();
-        Self { container, worker, messages, reports, skipped }
+        let (messages, reports, skipped, outage) = Default::default();
+        Self { container, worker, messages, reports, skipped, outage }
     }
 
     pub(super) fn deliver(&mut self, index: usize, message: Message) {
@@ -72,7 +76,7 @@ impl<'a> Run<'a> {
 
     /// A paused clock is left to jump by itself, so that the listener sees the time pass too.
     async fn skip_to(&mut self, time: Instant) {
-        if is_clock_paused() {
+        if is_clock_paused() || self.outage.is_some_and(|since| since.elapsed() < REAL_PATIENCE) {
             sleep_until(time - self.skipped).await;
         } else {
             self.skipped += time.saturating_duration_since(self.now());
@@ -119,6 +123,9 @@ impl<'a> Run<'a> {
         let began = Instant::now();
         call.batch.iter().for_each(|one| self.record(&one.delivery, |report| report.attempts += 1));
         self.container.pipeline.call(&mut call.batch).await;
+        let mut faults = call.batch.iter().filter_map(|one| one.outcome.as_ref().err());
+        let waits = faults.any(|fault| fault.action == Unavailable);
+        self.outage = waits.then(|| self.outage.unwrap_or(began));
         for Unsettled { delivery, outcome, .. } in &mut call.batch {
             self.record(delivery, |report| {
                 report.error = outcome.as_ref().err().map(|fault| fault.text.clone());

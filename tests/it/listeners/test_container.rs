@@ -67,10 +67,8 @@ async fn on_the_normal_clock_the_waits_are_skipped() {
     let report = failing(Failure::retry("down"), RetryPolicy::default().delayed([hour])).await;
     assert_parked(&report, 5, "down");
     assert!(report.elapsed >= hour + ms(2100));
-    assert_eq!(
-        failing(Failure::unavailable("no"), RetryPolicy::default()).await.fate,
-        Fate::Waiting
-    );
+    let throttled = failing(Failure::throttled(ms(60_000), "no"), RetryPolicy::default()).await;
+    assert_eq!(throttled.fate, Fate::Waiting);
 }
 
 #[tokio::test]
