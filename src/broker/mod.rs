@@ -23,8 +23,8 @@ use crate::{
 
 /// A RabbitMQ broker or cluster. It is cheap to clone, and reconnects by itself.
 ///
-/// It opens up to three connections, each when it is first needed: one to declare and inspect, one
-/// for publishers, and one for parking and replies. Each container has one more.
+/// It opens up to three connections, each when it is first needed: one to declare, inspect and
+/// count, one for publishers, and one for parking and replies. Each container has one more.
 #[derive(Clone)]
 pub struct Broker(pub(crate) Arc<Shared>);
 

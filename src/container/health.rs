@@ -61,7 +61,8 @@ pub struct QueueHealth {
     pub workers: usize,
     /// The deliveries in a listener call.
     pub in_flight: usize,
-    /// The messages that wait on the broker, without those that a consumer holds.
+    /// The messages that wait on the broker, without those that a consumer holds. It is `None` for a
+    /// [temporary](crate::Queue::temporary) queue.
     pub backlog: Option<u32>,
     /// The messages in its parking queue, which for a partition is its group's. It is `None` if
     /// failed messages go to no queue by name.

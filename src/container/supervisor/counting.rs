@@ -9,18 +9,22 @@ use crate::{
     Error, ErrorKind, connection::Link, consumer::CountedQueue, protocol::Answer, util::lock,
 };
 
+/// A channel's questions share one timeout.
+const PER_CHANNEL: usize = 50;
+
 impl Supervisor {
-    /// It never ends. The workers report whatever makes it fail.
-    pub(super) async fn keep_counts(&self, link: &Link) {
+    /// It never ends. The workers, on `consuming`, report whatever makes it fail.
+    pub(super) async fn keep_counts(&self, consuming: &Link) {
+        // A broker at its limit of channels closes the connection that asks for one more.
+        let link = &self.container.broker.0.admin;
         loop {
             sleep(LOOK_EVERY).await;
             let mut due = self.due_counts();
-            while let Err(error) = count_each(link, &mut due).await {
-                let answer = answer(&error);
-                // A fault that is not the queue's own would meet the others too.
-                let answered = if answer == Answer::Failed { due.len() } else { 1 };
-                due.drain(..answered).for_each(|queue| queue.count().answered(answer));
+            // In an outage the workers do the dialling.
+            if consuming.is_connected() || lock(&self.plan).paused {
+                while !due.is_empty() && count_some(link, &mut due).await.is_ok() {}
             }
+            due.iter().for_each(|queue| queue.count().answered(Answer::Failed));
         }
     }
 
@@ -29,7 +33,10 @@ impl Supervisor {
         let pools = plan.run.iter().filter(|run| !run.stopping).flat_map(|run| &run.pools);
         let mut queues = VecDeque::new();
         for (number, pool) in pools.enumerate() {
-            queues.push_back(Arc::clone(&pool.context.backlog));
+            // A temporary queue answers only its own connection.
+            if !pool.context.queue.is_temporary() {
+                queues.push_back(Arc::clone(&pool.context.backlog));
+            }
             // Partitions have their parking queue together.
             if number == 0 || self.partitions.is_none() {
                 queues.extend(pool.context.common.copies.queues());
@@ -41,27 +48,31 @@ impl Supervisor {
     }
 }
 
-/// Counts on one channel. An error is about the queue that is left at the front.
-async fn count_each(link: &Link, due: &mut VecDeque<Arc<CountedQueue>>) -> Result<(), Error> {
-    if due.is_empty() {
-        return Ok(());
-    }
-    link.with_channel(async |channel| {
-        while let Some(queue) = due.front() {
+/// Takes queues from the front and counts them on one channel. It fails if it gets no channel, which
+/// says nothing about any queue.
+async fn count_some(link: &Link, due: &mut VecDeque<Arc<CountedQueue>>) -> Result<(), Error> {
+    let mut asked = None;
+    let counted = link.with_channel(async |channel| {
+        for _ in 0..PER_CHANNEL {
+            let Some(queue) = due.pop_front() else { break };
+            let queue = asked.insert(queue);
             if !queue.count().exists() {
                 link.guard_question(&queue.name).await?;
             }
             let (ready, _) = channel.inspect_queue(&queue.name).await?;
             queue.count().answered(Answer::Ready(ready));
-            due.pop_front();
         }
         Ok(())
-    })
-    .await
+    });
+    let Err(error) = counted.await else { return Ok(()) };
+    asked.map(|queue| queue.count().answered(answer(&error))).ok_or(error)
 }
 
 fn answer(error: &Error) -> Answer {
+    let says = |text| error.to_string().contains(text);
     match error.kind() {
+        // A queue that has crashed, or whose node is down, is not found either.
+        ErrorKind::NotFound if says("NOT_FOUND") && !says("NOT_FOUND - no queue") => Answer::Failed,
         ErrorKind::NotFound => Answer::Missing,
         ErrorKind::AccessRefused | ErrorKind::InUse | ErrorKind::InvalidInput => Answer::Forbidden,
         _ => Answer::Failed,

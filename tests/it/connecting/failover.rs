@@ -29,11 +29,11 @@ async fn consumers_and_publishers_move_to_the_next_address_when_theirs_is_lost()
     drop(first);
     publisher.send(None, Message::text("after")).await.unwrap();
     eventually("it arrives", || async { seen.all().contains(&"after".into()) }).await;
-    // Either message may be redelivered, and then its mark needs a connection too.
+    // Either message may be redelivered, and then its mark needs a connection too, as do counts.
     eventually("the consumer and the publisher have one connection each", || async {
         let open = rabbit.list_connections().await;
-        let for_marks = open.iter().filter(|open| open.name.ends_with("/parking-and-replies"));
-        second.open_connections() == 2 + for_marks.count()
+        let has = |role| open.iter().filter(|open| open.name.ends_with(role)).count();
+        second.open_connections() == 2 + has("/parking-and-replies") + has("/admin")
     })
     .await;
 }

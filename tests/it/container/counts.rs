@@ -2,10 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use harness::{Permissions, eventually, throughout};
+use harness::{Permissions, Proxy, Rabbit, eventually, throughout};
 use rabbit_listener::{
-    Delivery, Event, Exhausted, Failure, ListenerContainer, Message, Partitioned, Queue,
-    RetryPolicy,
+    BrokerSettings, Delivery, Event, Exhausted, Failure, ListenerContainer, Message, Partitioned,
+    Queue, RetryPolicy,
 };
 
 use super::script::*;
@@ -59,7 +59,7 @@ async fn a_new_replica_shows_what_others_have_parked_and_nothing_if_it_discards(
     let discarding = builder(&broker).queue(Queue::temporary());
     let discarding = discarding.retry(RetryPolicy::default().then(Exhausted::Discard));
     let discarding = discarding.handler(async || ()).start().await.unwrap();
-    until_counts(&discarding, [Some(0), None, Some(0)]).await;
+    until_counts(&discarding, [None, None, Some(0)]).await;
 }
 
 #[tokio::test]
@@ -107,4 +107,79 @@ async fn health_shows_how_old_a_message_was_at_its_call() {
 
     eventually("it has been called", || async { age().is_some() }).await;
     assert!((HOUR..HOUR + harness::PATIENCE).contains(&age().unwrap()), "{:?}", age());
+}
+
+/// Runs Erlang on the record `Q` of a queue.
+async fn on_queue(rabbit: &Rabbit, queue: &str, code: &str) {
+    let name = format!(r#"rabbit_misc:r(<<"{}">>, queue, <<"{queue}">>)"#, rabbit.vhost());
+    rabbit.node().eval(&format!("{{ok, Q}} = rabbit_amqqueue:lookup({name}), {code}, ok")).await;
+}
+
+#[tokio::test]
+async fn counting_costs_no_subscription_when_the_user_has_no_channel_left() {
+    let rabbit = Rabbit::shared().await;
+    let user = rabbit.add_user("limited", "secret", Permissions::ALL).await;
+    let proxy = Proxy::start(&user.url);
+    let broker = connect(proxy.url()).await;
+    let builder = builder(&broker).queue(Queue::classic("q")).queue(Queue::temporary());
+    let container = builder.handler(async || ()).start().await.unwrap();
+    until_counts(&container, [Some(0); 3]).await;
+    proxy.clear_frames();
+
+    rabbit.limit_user("limited", "max-channels", 2).await;
+    until_counts(&container, [None, Some(0), Some(0)]).await;
+
+    throughout(ms(500), "the workers keep their subscriptions", || async {
+        container.health().is_ready() && proxy.sent("basic.consume").is_empty()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_counts_come_back_after_a_login_was_refused() {
+    let rabbit = Rabbit::shared().await;
+    let user = rabbit.add_user("app", "secret", Permissions::ALL).await;
+    let proxy = Proxy::start(&user.url);
+    let container = Script::new().start(&connect(proxy.url()).await, Queue::classic("q")).await;
+    until_counts(&container, [Some(0); 3]).await;
+    container.pause().await;
+
+    rabbit.set_password("app", "another").await;
+    proxy.cut();
+    until_counts(&container, [None, Some(0), Some(0)]).await;
+
+    rabbit.set_password("app", "secret").await;
+    until_counts(&container, [Some(0); 3]).await;
+}
+
+#[tokio::test]
+async fn a_queue_that_is_down_or_silent_has_no_count_and_the_others_keep_theirs() {
+    let rabbit = Rabbit::shared().await;
+    let mut settings = BrokerSettings::from(rabbit.url());
+    settings.timeout = ms(3000);
+    let broker = connect(settings).await;
+    for queue in ["a.dlq", "b.dlq", "c.dlq"] {
+        rabbit.declare_classic(queue).await;
+        rabbit.publish(queue, "parked").await;
+    }
+    let builder =
+        ["a", "b", "c"].map(Queue::classic).into_iter().fold(builder(&broker), |b, q| b.queue(q));
+    let container = builder.handler(async || ()).start().await.unwrap();
+    let parked = || container.health().queues.iter().map(|it| it.parked).collect::<Vec<_>>();
+    eventually("all are counted", || async { parked() == [Some(1); 3] }).await;
+
+    let set = |state| {
+        format!(
+            "rabbit_amqqueue:update(amqqueue:get_name(Q), fun(Old) -> amqqueue:set_state(Old, {state}) end)"
+        )
+    };
+    on_queue(&rabbit, "a.dlq", &set("crashed")).await;
+    on_queue(&rabbit, "b.dlq", "sys:suspend(amqqueue:get_pid(Q))").await;
+    rabbit.publish("c.dlq", "parked").await;
+    eventually("the last has changed", || async { parked()[2] != Some(1) }).await;
+    let seen = parked();
+
+    on_queue(&rabbit, "a.dlq", &set("live")).await;
+    on_queue(&rabbit, "b.dlq", "sys:resume(amqqueue:get_pid(Q))").await;
+    assert_eq!(seen, [None, None, Some(2)]);
 }
