@@ -196,3 +196,23 @@ async fn a_transient_queue_is_found_on_a_broker_that_keeps_no_statistics() {
     rabbit.set_policy("short", "^brief$", json!({ "max-length": 1 })).await;
     assert_eq!(risks(&rabbit, &[]).await, ["brief lose max-length"]);
 }
+
+#[tokio::test]
+async fn a_full_queue_of_dead_letters_loses_them_even_if_it_refuses_them() {
+    let rabbit = Rabbit::shared().await;
+    let route = json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead" });
+    declare(&rabbit, "orders", route).await;
+    rabbit.declare_classic("dead").await;
+    let cap = json!({ "max-length": 1, "overflow": "reject-publish" });
+    rabbit.set_policy("cap", "^dead$", cap).await;
+    reject(&rabbit, "first").await;
+    reject(&rabbit, "lost").await;
+    stays_ready(&rabbit, "dead", 1).await;
+    assert_eq!(rabbit.ready("orders").await, 0);
+
+    assert_eq!(risks(&rabbit, &[]).await, ["dead lose max-length"]);
+    cure(&rabbit, &["orders"], &["dead lose max-length"]).await;
+
+    reject(&rabbit, "kept").await;
+    assert_eq!(bodies(&rabbit, "dead", 2).await, ["first", "kept"]);
+}

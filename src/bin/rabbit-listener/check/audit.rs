@@ -1,5 +1,7 @@
 //! From a snapshot to the findings and their cures.
 
+use std::collections::HashSet;
+
 use super::{
     cure::{self, Plan},
     finding::{Finding, Harm, Risk},
@@ -10,7 +12,7 @@ use super::{
     setup::Setup,
     shell,
     snapshot::{Queue, Snapshot},
-    subjects::{Directory, Role, Subjects},
+    subjects::{Directory, Role, Subject, Subjects},
 };
 use crate::output::{counted, inert_json};
 
@@ -45,7 +47,7 @@ pub(super) fn audit(snapshot: &Snapshot, request: &Request) -> Result<Outcome, S
             .map_err(|why| format!("cannot check the virtual host {vhost:?}: {why}"))?,
         None => directory.all(),
     };
-    add_dead_letter_queues(&mut subjects, &directory, &routes, &resolver);
+    let offered_once = add_dead_letter_queues(&mut subjects, &directory, &routes, &resolver);
 
     let wanted = |risk| !request.allowed.contains(&risk);
     let mut outcome = Outcome::default();
@@ -63,7 +65,8 @@ pub(super) fn audit(snapshot: &Snapshot, request: &Request) -> Result<Outcome, S
         };
         outcome.queues += u64::from(!subject.planned);
         let mut plan = Plan::new(subject, setup.clone());
-        for (mut finding, changes) in rules::examine(&setup, &subject.role, &routes) {
+        let sole_chance = offered_once.contains(&**name);
+        for (mut finding, changes) in rules::examine(&setup, &subject.role, &routes, sole_chance) {
             if wanted(finding.risk) {
                 if subject.planned {
                     finding.cause.insert_str(0, "A container makes it at first need. ");
@@ -117,17 +120,25 @@ impl<'a> Resolver<'a> {
     }
 }
 
-/// A dead letter is only as safe as the queues that it goes through.
-fn add_dead_letter_queues(
+/// A dead letter is only as safe as the queues that it goes through. Returns those that get dead
+/// letters at most once.
+fn add_dead_letter_queues<'a>(
     subjects: &mut Subjects,
     directory: &Directory<'_>,
-    routes: &Routes<'_>,
+    routes: &Routes<'a>,
     resolver: &Resolver<'_>,
-) {
+) -> HashSet<&'a str> {
+    let mut offered_once = HashSet::new();
     let mut pending: Vec<_> = subjects.keys().cloned().collect();
     while let Some(name) = pending.pop() {
-        let setup = resolver.setup(&subjects[&name].queue).ok();
-        for target in setup.and_then(|it| routes.dead_letter_queues(&it)).unwrap_or_default() {
+        let Subject { queue, role, .. } = &subjects[&name];
+        let Ok(setup) = resolver.setup(queue) else { continue };
+        let targets = routes.dead_letter_queues(&setup).unwrap_or_default();
+        // A delay queue that does not hold them has a finding of its own.
+        if !setup.holds_dead_letters() && !matches!(role, Role::Delay { .. }) {
+            offered_once.extend(&targets);
+        }
+        for target in targets {
             if !subjects.contains_key(target)
                 && let Some(subject) = directory.dead_letters(target)
             {
@@ -136,6 +147,7 @@ fn add_dead_letter_queues(
             }
         }
     }
+    offered_once
 }
 
 fn queue_limit(snapshot: &Snapshot, subjects: &Subjects) -> Option<Finding> {

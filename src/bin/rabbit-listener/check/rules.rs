@@ -8,8 +8,8 @@ use super::{
     finding::{Finding, Harm, Risk},
     routing::Routes,
     setup::{
-        AT_LEAST_ONCE, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, DELIVERY_LIMIT,
-        DROP_HEAD, OVERFLOW, REJECT_PUBLISH, Setting, Setup, Source,
+        DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, DROP_HEAD, OVERFLOW, REJECT_PUBLISH,
+        Setting, Setup, Source,
     },
     snapshot::Version,
     subjects::Role,
@@ -35,15 +35,18 @@ struct Rules<'a> {
     routes: &'a Routes<'a>,
     /// Whether its dead letters reach a queue, or `None` if it has no exchange for them.
     delivers: Option<bool>,
+    /// It gets dead letters that are offered only once.
+    sole_chance: bool,
 }
 
 pub(super) fn examine<'a>(
     setup: &'a Setup<'a>,
     role: &'a Role,
     routes: &'a Routes<'a>,
+    sole_chance: bool,
 ) -> Vec<(Finding, Vec<Change>)> {
     let delivers = routes.dead_letter_queues(setup).map(|queues| !queues.is_empty());
-    let rules = Rules { setup, role, routes, delivers };
+    let rules = Rules { setup, role, routes, delivers, sole_chance };
     let found = [
         rules.transient(),
         rules.expires(),
@@ -102,10 +105,7 @@ impl Rules<'_> {
             Some(key) => format!("routes the key {key:?} to no other queue"),
             None => "routes its messages' keys to no other queue".to_owned(),
         };
-        let strategy = self.setup.argument_first(DEAD_LETTER_STRATEGY);
-        let held = self.setup.is_quorum()
-            && strategy.is_some_and(|strategy| strategy.value == AT_LEAST_ONCE)
-            && self.setup.overflow().value == REJECT_PUBLISH;
+        let held = self.setup.holds_dead_letters();
         let (harm, fate) = if held { (Harm::Stall, "holds") } else { (Harm::Lose, "deletes") };
         let cause = format!(
             "It has {}. That exchange {fault}, so the broker {fate} what it dead-letters.",
@@ -175,8 +175,12 @@ impl Rules<'_> {
             && drops
             && self.dead_letters()
             && !self.imposed_on_parking(key);
-        if matches!(self.role, Role::Parking | Role::Delay { .. }) && !meant {
+        // Refusing a dead letter deletes it too, so only a queue that passes them on may be full.
+        let deletes =
+            self.sole_chance && !(self.dead_letters() && overflow.value != REJECT_PUBLISH);
+        if deletes || matches!(self.role, Role::Parking | Role::Delay { .. }) && !meant {
             let (harm, effect) = match (drops, self.role) {
+                (false, _) if deletes => (Harm::Lose, "it refuses dead letters, which are deleted"),
                 (false, _) => (Harm::Stall, "it refuses failed messages, and their queue stalls"),
                 (true, Role::Delay { .. }) => (Harm::Hurry, "its oldest messages return early"),
                 (true, _) => (Harm::Lose, "it drops its oldest messages"),

@@ -10,8 +10,8 @@ pub(super) const DROP_HEAD: &str = "drop-head";
 pub(super) const REJECT_PUBLISH: &str = "reject-publish";
 pub(super) const DEAD_LETTER_EXCHANGE: &str = "dead-letter-exchange";
 pub(super) const DEAD_LETTER_KEY: &str = "dead-letter-routing-key";
-pub(super) const DEAD_LETTER_STRATEGY: &str = "dead-letter-strategy";
-pub(super) const AT_LEAST_ONCE: &str = "at-least-once";
+const DEAD_LETTER_STRATEGY: &str = "dead-letter-strategy";
+const AT_LEAST_ONCE: &str = "at-least-once";
 
 /// The limit of a quorum queue that sets none, from RabbitMQ 4.0.
 const DEFAULT_DELIVERY_LIMIT: i64 = 20;
@@ -117,6 +117,14 @@ impl Setup<'_> {
             Some(set) => Setting { value: DROP_HEAD, ..set },
             None => default,
         }
+    }
+
+    /// Whether it holds a dead letter until a queue has taken it.
+    pub(super) fn holds_dead_letters(&self) -> bool {
+        let strategy = self.argument_first(DEAD_LETTER_STRATEGY);
+        self.is_quorum()
+            && strategy.is_some_and(|strategy| strategy.value == AT_LEAST_ONCE)
+            && self.overflow().value == REJECT_PUBLISH
     }
 
     /// As in `policy "all"`.
