@@ -38,6 +38,7 @@ impl Parked {
     ///   [idempotency](crate::idempotency) store, so the same id is handled. Give it a new one only
     ///   if a twin with that id has succeeded, and derive that from the old one, so that a replay
     ///   which is repeated is still known as a duplicate.
+    /// - A new body in UTF-8 is refused if the result declares a charset that would garble it.
     /// - Several parked messages can have one id. `correct` is called for each.
     /// - It returns to the queue that it failed in. So a result with a destination of its own is
     ///   refused, as is another key for a message of a partition.
@@ -97,7 +98,7 @@ fn corrected(correct: &Correction, parked: &ParkedMessage) -> Result<Message, Er
         // The encoding would be wrong for the body that replaces this one.
         Err(_) => Message { content_encoding: None, ..original.clone() },
     };
-    let kind = ErrorKind::InvalidInput;
+    let (kind, old_body) = (ErrorKind::InvalidInput, plain.body.clone());
     let mut message = catch_unwind(AssertUnwindSafe(|| correct(plain)))
         .map_err(|panic| Error::caused(kind, "its correction panicked", panic_text(&*panic)))?
         .map_err(|error| Error::caused(kind, "its correction failed", error))?;
@@ -119,10 +120,25 @@ fn corrected(correct: &Correction, parked: &ParkedMessage) -> Result<Message, Er
          as a new message, and then purge this one",
         parked.queue()
     );
+    ensure!(
+        message.body == old_body || !is_mislabelled(&message),
+        InvalidInput,
+        "its correction is in UTF-8, but the message declares another charset; write the body in \
+         that, or set the content encoding to UTF-8"
+    );
     if corrupt && message.body == original.body && message.content_encoding.is_none() {
         message.content_encoding.clone_from(&original.content_encoding);
     }
     // A page of decompressed bodies may fit neither in memory nor the broker's limit on size.
     let still_plain = compressed && matches!(message.inflated(DEFAULT_INFLATE_LIMIT), Ok(None));
     Ok(if still_plain { message.gzip() } else { message })
+}
+
+/// Whether the body is UTF-8 that a listener would read as other text.
+fn is_mislabelled(message: &Message) -> bool {
+    // With these characters, UTF-16 and ISO 2022 pass for UTF-8.
+    let written = str::from_utf8(&message.body).ok().filter(|it| !it.contains(['\0', '\u{1b}']));
+    written.is_some_and(|written| {
+        message.to_text().is_ok_and(|read| read != written.trim_start_matches('\u{feff}'))
+    })
 }

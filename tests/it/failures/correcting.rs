@@ -142,3 +142,25 @@ async fn a_correction_returns_to_its_partition_and_cannot_change_its_key() {
     let handled = seen.at_least(1).await.remove(0);
     assert_eq!((handled.key(), handled.queue()), (Some("customer-7"), &*partition));
 }
+
+#[tokio::test]
+async fn a_correction_in_utf_8_is_refused_while_the_message_declares_another_charset() {
+    let (rabbit, broker) = setup().await;
+    broker.declare(Queue::quorum("orders")).await.unwrap();
+    rabbit.declare_quorum("orders.dlq").await;
+    let latin =
+        Message::text("").with_body(&b"bad caf\xE9"[..]).with_content_encoding("ISO-8859-1");
+    broker.publisher().send("orders.dlq", latin).await.unwrap();
+    let declaring = |charset: &'static str| {
+        broker.parked("orders").corrected(move |message| {
+            let text = message.to_text()?.replace("bad", "good");
+            Ok(message.with_body(text).with_content_encoding(charset))
+        })
+    };
+
+    let error = declaring("ISO-8859-1").replay().await.unwrap_err();
+    assert!(error.to_string().contains("another charset"), "{error}");
+
+    assert_eq!(declaring("UTF-8").replay().await.unwrap().matched, 1);
+    assert_eq!(rabbit.receive("orders").await.data, "good café".as_bytes());
+}
