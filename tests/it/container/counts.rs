@@ -52,9 +52,11 @@ async fn a_new_replica_shows_what_others_have_parked_and_nothing_if_it_discards(
     rabbit.declare_quorum("a.g.dlq").await;
     rabbit.publish_many("a.g.dlq", ["old"; 2]).await;
 
-    let replica = builder(&broker).partitions(Partitioned::new("a", 2).group("g"));
-    let replica = replica.handler(async || ()).start().await.unwrap();
-    until_counts(&replica, [Some(0), Some(2), Some(0)]).await;
+    if rabbit.version().await >= (4, 0, 0) {
+        let replica = builder(&broker).partitions(Partitioned::new("a", 2).group("g"));
+        let replica = replica.handler(async || ()).start().await.unwrap();
+        until_counts(&replica, [Some(0), Some(2), Some(0)]).await;
+    }
 
     let discarding = builder(&broker).queue(Queue::temporary());
     let discarding = discarding.retry(RetryPolicy::default().then(Exhausted::Discard));
