@@ -12,7 +12,7 @@ use crate::payload;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Work {
-    /// Empty the queues with a listener that does nothing.
+    /// Empty the queues with a listener that does nothing, and allow it `concurrency` calls at once.
     #[default]
     Drain,
     /// Send persistent messages to the queue, with `concurrency` of them unconfirmed at a time.
@@ -139,6 +139,12 @@ impl Job {
     /// The key of a message in an outbox.
     pub fn key_of(&self, stamp: u64) -> u64 {
         payload::key_of(stamp) % self.keys
+    }
+
+    /// The number that ends a variant such as `prefetch-1000`.
+    pub fn variant_prefetch(&self) -> anyhow::Result<u16> {
+        let digits = self.variant.strip_prefix("prefetch-").unwrap_or_default();
+        digits.parse().map_err(|_| self.unsupported())
     }
 
     /// The error for a variant or a kind of work that the contestant does not have.

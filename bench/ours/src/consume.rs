@@ -60,8 +60,7 @@ pub async fn configure(
                 move |delivery: Delivery| async move { meter.handle_or_fail(delivery.body()) },
             )
         }
-        (_, "default") => builder.listener(Empty(meter)),
-        (_, "prefetch-1000") => builder.prefetch(1000).listener(Empty(meter)),
+        (_, "default") => builder.in_flight(job.concurrency).listener(Empty(meter)),
         (_, "json") => builder.handler(order),
         (_, "router") => builder.handler(
             Router::by_type().route("order.cancelled", order).route("order.placed", order),
@@ -85,6 +84,9 @@ pub async fn configure(
         (_, "idempotent") => {
             builder.middleware(Idempotent::new("bench", MemoryStore::new())).handler(order)
         }
-        _ => return Err(job.unsupported()),
+        _ => builder
+            .in_flight(job.concurrency)
+            .prefetch(job.variant_prefetch()?)
+            .listener(Empty(meter)),
     })
 }

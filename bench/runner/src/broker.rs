@@ -37,7 +37,8 @@ impl<'a> Queues<'a> {
         let connection = Connection::connect(url, Default::default()).await?;
         let channel = connection.create_channel().await?;
         channel.confirm_select(Default::default()).await?;
-        let queue_type = if server == Server::Quorum { "quorum" } else { "classic" };
+        let queue_type =
+            if matches!(server, Server::Quorum | Server::Far) { "quorum" } else { "classic" };
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(queue_type.into()));
         let names = job.queue_names();

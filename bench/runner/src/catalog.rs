@@ -1,15 +1,16 @@
 //! Who runs what. A contestant or a scenario is added here, and nowhere else in the runner.
 //!
-//! Counts are sized so that a run takes a second or less on two cores, or a few for an outbox.
+//! Counts are sized so that a run takes a second or two on two cores, or a few for an outbox.
 
 use contest::{Job, Work};
 
 use crate::peer::{Peer, Program};
 use crate::scenario::Scenario;
-use crate::scenario::Server::{Classic, Quorum, Scripted, Tls};
+use crate::scenario::Server::{Classic, Far, Quorum, Scripted, Tls};
 
 const OURS: Peer = cargo("ours", "ours");
 const OURS_FULL: Peer = cargo("ours-full", "ours-full");
+const SOCKET: Peer = cargo("socket", "peer-socket");
 const LAPIN: Peer = cargo("lapin", "peer-lapin");
 const AMQPRS: Peer = cargo("amqprs", "peer-amqprs");
 const RUSTSTREAM: Peer = cargo("ruststream", "peer-ruststream");
@@ -40,20 +41,23 @@ const fn spring(name: &'static str, options: &'static [&'static str]) -> Peer {
 #[rustfmt::skip]
 pub fn comparisons() -> Vec<Scenario> {
     let job = Job::default;
-    let drain = |name, server, fast, slow| {
-        Scenario::new(name, "An empty listener", server, job())
+    let drain = |name, title, server, job, fast, slow| {
+        Scenario::new(name, title, server, job)
             .with(OURS,       "default",    fast)
             .with(OURS,       "prefetch-1000", fast)
-            .with(LAPIN,      "ack-64th",   fast)
+            .with(SOCKET,     "default",    fast)
+            .with(SOCKET,     "prefetch-1000", fast)
+            .with(LAPIN,      "ack-64th",   fast / 2)
             .with(LAPIN,      "ack-each",   slow)
-            .with(AMQPRS,     "ack-64th",   fast)
-            .with(SPRING,     "default",    fast / 2)
-            .with(SPRING,     "batch",      fast)
-            .with(SPRING,     "direct",     fast)
+            .with(AMQPRS,     "ack-64th",   fast / 2)
+            .with(SPRING,     "default",    fast / 4)
+            .with(SPRING,     "batch",      fast / 2)
+            .with(SPRING,     "direct",     fast / 2)
+            .with(SPRING,     "direct-1000", fast / 2)
             .with(RUSTSTREAM, "default",    slow)
-            .with(RUSTSTREAM, "workers",    fast / 2)
+            .with(RUSTSTREAM, "workers",    fast / 4)
             .with(SHOVE,      "concurrent", slow)
-            .with(SHOVE,      "batch",      fast)
+            .with(SHOVE,      "batch",      fast / 4)
     };
     let send = |name, server, count| {
         Scenario::new(name, "Confirmed sends, 256 at a time", server, Job { work: Work::Send, concurrency: 256, ..job() })
@@ -63,20 +67,30 @@ pub fn comparisons() -> Vec<Scenario> {
             .with(SPRING, "default",     count / 3)
             .with(SPRING, "one-channel", count)
     };
+    let empty = "An empty listener";
     let request = Job { work: Work::Request, concurrency: 64, ..job() };
     let keyed = Job { work: Work::Keyed, concurrency: 256, wait_ms: 10, properties: true, ..job() };
     let retry = Job { work: Work::Retry, wait_ms: 1_000, ..job() };
     let latency = Job { work: Work::Latency, ..job() };
     vec![
-        drain("classic",      Classic,   40_000, 15_000),
-        drain("quorum",       Quorum,    30_000, 15_000),
-        drain("client-bound", Scripted, 250_000, 25_000),
-        send("send",              Classic,   30_000),
-        send("send-client-bound", Scripted, 100_000),
+        drain("classic",      empty, Classic,  job(),   120_000, 25_000),
+        drain("quorum",       empty, Quorum,   job(),   120_000, 25_000),
+        drain("client-bound", empty, Scripted, job(), 2_000_000, 30_000),
+        drain("client-bound-properties", "An empty listener, and typical properties", Scripted, Job { properties: true, ..job() }, 1_500_000, 30_000),
+        Scenario::new("far", "An empty listener with 32 calls in flight", Far, Job { concurrency: 32, ..job() })
+            .with(OURS,   "default",       120_000)
+            .with(OURS,   "prefetch-1000", 120_000)
+            .with(OURS,   "prefetch-4000", 120_000)
+            .with(SOCKET, "prefetch-4000", 120_000)
+            .with(SPRING, "default",        30_000)
+            .with(SPRING, "direct-1000",    90_000),
+        send("send",              Classic,   60_000),
+        send("send-client-bound", Scripted, 600_000),
         Scenario::new("request", "Request and reply, 64 callers", Classic, request)
-            .with(OURS,   "default",   15_000)
-            .with(OURS,   "transient", 15_000)
-            .with(SPRING, "default", 7_500),
+            .with(OURS,   "default",   30_000)
+            .with(OURS,   "transient", 30_000)
+            .with(SOCKET, "confirmed", 30_000)
+            .with(SPRING, "default",   20_000),
         Scenario::new("keyed", "A 10 ms listener, 256 in flight, ordered over 1,000 keys", Classic, keyed)
             .with(OURS, "default", 40_000),
         Scenario::new("retry", "1% of messages fail once and retry after 1 s", Classic, retry)
@@ -118,7 +132,7 @@ pub fn wide() -> Vec<Scenario> {
     let telemetry = ["no-telemetry", "metrics", "tracing", "opentelemetry"];
     let big_sends = Job { work: Work::Send, concurrency: 16, body_size: 1 << 20, ..job() };
     vec![
-        ours(Scenario::new("interfaces", "JSON bodies with properties", Scripted, json.clone()), OURS, &interfaces, 150_000)
+        ours(Scenario::new("interfaces", "JSON bodies with properties", Scripted, json.clone()), OURS, &interfaces, 500_000)
             .with(LAPIN, "ack-64th", 100_000),
         ours(Scenario::new("telemetry", "JSON bodies with properties", Scripted, json.clone()), OURS_FULL, &telemetry, 150_000),
         Scenario::new("stores", "Idempotency stores, 32 in flight", Classic, json.clone())

@@ -4,6 +4,7 @@ mod arrivals;
 mod broker;
 mod catalog;
 mod chart;
+mod distance;
 mod markdown;
 mod options;
 mod outbox;

@@ -2,7 +2,7 @@
 
 use crate::results::{Metric, Outcome, RATE, Row, figure};
 
-pub const LEGEND: &str = "Each figure is a median ± half the range. A ratio is the first row's median divided by this row's.\n";
+pub const LEGEND: &str = "Each figure is a median ± half the range. A ratio is the first row's figure divided by this row's in the same round: the median, and then the least and the most.\n";
 
 pub fn table(outcome: &Outcome) -> String {
     let metrics = outcome.metrics();
@@ -26,9 +26,11 @@ pub fn table(outcome: &Outcome) -> String {
 fn cells(outcome: &Outcome, row: &Row, metrics: &[Metric]) -> Vec<String> {
     let mut cells = vec![row.contestant.clone()];
     for &metric in metrics {
-        let (own, first) = (row.summary(metric), outcome.rows[0].summary(metric));
+        let own = row.summary(metric);
         let value = own.map(|own| format!("{} ±{:.0}%", figure(own.median), own.spread() * 100.0));
-        let ratio = own.zip(first).map(|(own, first)| format!("{:.2}", first.median / own.median));
+        let ratio =
+            outcome.rows[0].ratio_to(row, metric).filter(|_| !std::ptr::eq(row, &outcome.rows[0]));
+        let ratio = ratio.map(|it| format!("{:.2} ({:.2} to {:.2})", it.median, it.least, it.most));
         cells.extend([value.unwrap_or("failed".into()), ratio.unwrap_or_default()]);
     }
     let rate = row.summary(RATE).zip(outcome.ideal_rate);

@@ -28,7 +28,7 @@ pub struct Row {
 /// One run's results.
 #[derive(Debug, Serialize)]
 pub struct Sample {
-    per_second: f64,
+    pub per_second: f64,
     cpu_us: f64,
     p50_us: Option<f64>,
     p99_us: Option<f64>,
@@ -89,12 +89,16 @@ impl Row {
 
     /// A contestant that failed once has no figures.
     pub fn summary(&self, metric: Metric) -> Option<Summary> {
-        let values = sorted(self.samples.iter().filter_map(metric.read));
-        self.failure.is_none().then_some(Summary {
-            least: quantile(&values, 0.0)?,
-            median: quantile(&values, 0.5)?,
-            most: quantile(&values, 1.0)?,
-        })
+        Summary::of(self.values(metric))
+    }
+
+    /// Its figure in each round, divided by that of `other` in the same round.
+    pub fn ratio_to(&self, other: &Self, metric: Metric) -> Option<Summary> {
+        Summary::of(self.values(metric).zip(other.values(metric)).map(|(own, other)| own / other))
+    }
+
+    fn values(&self, metric: Metric) -> impl Iterator<Item = f64> {
+        self.samples.iter().filter(|_| self.failure.is_none()).filter_map(metric.read)
     }
 }
 
@@ -133,6 +137,12 @@ impl Sample {
 }
 
 impl Summary {
+    fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let values = sorted(values);
+        let [least, median, most] = [0.0, 0.5, 1.0].map(|share| quantile(&values, share));
+        Some(Self { least: least?, median: median?, most: most? })
+    }
+
     /// Half the range, as a share of the median.
     pub fn spread(self) -> f64 {
         (self.most - self.least) / 2.0 / self.median

@@ -2,12 +2,14 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::process::Process;
 use crate::results::{Outcome, Row, Sample};
 use crate::scenario::{Entry, Scenario};
 use crate::trial;
+
+const MOST_WARM_UPS: usize = 30;
 
 /// A contestant that fails is reported as failed, and the others go on.
 pub async fn play(scenario: &Scenario, rounds: usize, warm_up: bool) -> Outcome {
@@ -55,9 +57,34 @@ async fn measure(
 async fn start(scenario: &Scenario, entry: &Entry, warm_up: bool) -> Result<Process> {
     let mut process = Process::start(entry.peer.program)?;
     if warm_up && entry.peer.program.needs_warm_up() {
-        for (server, job) in scenario.warm_ups_for(entry) {
-            trial::run(&mut process, server, job, false).await.context("in the warm-up")?;
-        }
+        warm(&mut process, scenario, entry).await.context("in the warm-up")?;
     }
     Ok(process)
+}
+
+async fn warm(process: &mut Process, scenario: &Scenario, entry: &Entry) -> Result<()> {
+    let ((server, job), mut rates) = (scenario.warm_up_for(entry), Vec::new());
+    while !is_level(&rates) {
+        ensure!(rates.len() < MOST_WARM_UPS, "its rate keeps rising: {rates:.0?}");
+        rates.push(trial::run(process, server, job.clone(), false).await?.per_second);
+    }
+    // The real thing differs, which makes a JIT compile again.
+    trial::run(process, scenario.server, scenario.job_for(entry), false).await.map(drop)
+}
+
+/// Whether neither of the last two runs has beaten all the earlier ones by more than 3%.
+fn is_level(rates: &[f64]) -> bool {
+    let best = |rates: &[f64]| rates.iter().copied().fold(0.0, f64::max);
+    rates.split_last_chunk::<2>().is_some_and(|(earlier, last)| best(last) <= best(earlier) * 1.03)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_level;
+
+    #[test]
+    fn a_rate_is_level_once_two_runs_have_set_no_record() {
+        assert!(!is_level(&[]) && !is_level(&[5.0, 5.0]) && !is_level(&[1.0, 5.0, 4.0, 6.0]));
+        assert!(is_level(&[1.0, 5.0, 4.0, 5.1]));
+    }
 }

@@ -11,6 +11,8 @@ const COUNT_STEP: u64 = 250;
 pub enum Server {
     Classic,
     Quorum,
+    /// A quorum queue, reached through a proxy that adds delay.
+    Far,
     /// A classic queue, reached over TLS.
     Tls,
     /// The scripted peer, which leaves the client as the limit.
@@ -22,6 +24,7 @@ impl Server {
         match self {
             Self::Classic => "RabbitMQ, classic queue",
             Self::Quorum => "RabbitMQ, quorum queue",
+            Self::Far => "RabbitMQ 10 ms away, quorum queue",
             Self::Tls => "RabbitMQ over TLS, classic queue",
             Self::Scripted => "client-bound: a scripted peer, not a broker",
         }
@@ -82,19 +85,17 @@ impl Scenario {
         Job { variant: entry.variant.into(), count: entry.count, ..self.job.clone() }
     }
 
-    /// Runs that are not measured. A JIT needs many more messages than a measured run has, so the
-    /// first ones leave out the waits and, where possible, the broker. The last is the real thing,
-    /// whose differences make it compile again.
-    pub fn warm_ups_for(&self, entry: &Entry) -> [(Server, Job); 3] {
+    /// A run that is not measured, and is repeated until its rate is level. A JIT needs many more
+    /// messages than a measured run has, so it leaves out the waits and, where possible, the broker.
+    pub fn warm_up_for(&self, entry: &Entry) -> (Server, Job) {
         let (server, count) = match self.job.work {
             Work::Request => (self.server, 30_000),
             work if work.is_outbox() => (self.server, 3_000),
             Work::Retry | Work::Send => (Server::Scripted, 50_000),
-            _ => (Server::Scripted, 150_000),
+            _ if self.server == Server::Scripted => (self.server, entry.count),
+            _ => (Server::Scripted, 300_000),
         };
-        let real = self.job_for(entry);
-        let hurried = Job { count, wait_ms: 0, ..real.clone() };
-        [(server, hurried.clone()), (server, hurried), (self.server, real)]
+        (server, Job { count, wait_ms: 0, ..self.job_for(entry) })
     }
 
     /// Messages a second if nothing but the listener took time.

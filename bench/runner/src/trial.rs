@@ -9,6 +9,7 @@ use scripted_peer::ScriptedPeer;
 use tokio::time::timeout;
 
 use crate::broker::Queues;
+use crate::distance::Distance;
 use crate::outbox;
 use crate::process::Process;
 use crate::results::Sample;
@@ -25,6 +26,7 @@ pub async fn run(process: &mut Process, server: Server, job: Job, ordered: bool)
         let count = job.count;
         let report = match server {
             Server::Classic | Server::Quorum => on_broker(process, job, server).await?,
+            Server::Far => from_afar(process, job).await?,
             Server::Tls => over_tls(process, job).await?,
             Server::Scripted => on_script(process, job).await?,
         };
@@ -39,6 +41,13 @@ async fn on_broker(process: &mut Process, mut job: Job, server: Server) -> Resul
     let (rabbit, store) = (Rabbit::shared().await, Store::for_job(&job).await?);
     (job.url, job.store_url) = (rabbit.url(), store.url());
     on_queues(process, &rabbit, job, server).await
+}
+
+async fn from_afar(process: &mut Process, mut job: Job) -> Result<Report> {
+    let rabbit = Rabbit::shared().await;
+    let distance = Distance::to(rabbit.address()).await?;
+    job.url = rabbit.url().replace(&rabbit.address().to_string(), &distance.address.to_string());
+    on_queues(process, &rabbit, job, Server::Far).await
 }
 
 async fn over_tls(process: &mut Process, mut job: Job) -> Result<Report> {

@@ -7,7 +7,7 @@ mod channel;
 mod ledger;
 mod replay;
 mod session;
-mod wire;
+pub mod wire;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};

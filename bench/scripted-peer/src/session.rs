@@ -140,6 +140,7 @@ fn call_queue(method: queue::AMQPMethod, ledger: &Ledger) -> Result<Option<queue
                 consumer_count: 0,
             }))
         }
+        Queue::Unbind(_) => Some(Queue::UnbindOk(queue::UnbindOk {})),
         Queue::Bind(bind) => (!bind.nowait).then_some(Queue::BindOk(queue::BindOk {})),
         other => bail!("{other:?} is not scripted"),
     })

@@ -62,10 +62,11 @@ final class Listening {
                         batch.forEach(message -> meter.handle(message.getBody())));
                 return container;
             }
-            case "direct" -> {
+            case "direct", "direct-1000" -> {
+                int widening = job.variant().equals("direct") ? 1 : 4;
                 var container = new DirectMessageListenerContainer(factory);
-                container.setPrefetchCount(job.prefetch());
-                container.setMessagesPerAck(GROUP);
+                container.setPrefetchCount(job.prefetch() * widening);
+                container.setMessagesPerAck(widening == 1 ? GROUP : job.prefetch());
                 container.setTaskScheduler(LATE_MONITOR);
                 container.setMessageListener(message -> meter.handle(message.getBody()));
                 return container;
