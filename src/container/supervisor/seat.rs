@@ -1,9 +1,16 @@
 //! A replica's seat in its consumer group: an exclusive queue, which ends with its connection.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, future::join_all};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use crate::{
     Error, ErrorKind,
@@ -20,8 +27,12 @@ use crate::{
 const ANSWER: Duration = Duration::from_secs(3);
 /// The body of a message that tells a replica to call the roll now.
 const CHANGED: &str = "changed";
+/// Begins the body of one that lists, by number, the partitions that its sender cannot subscribe to.
+const UNSERVED: &str = "unserved";
 /// More replicas than this are taken for a fault.
 const MOST_SEATS: usize = 4096;
+/// No roll call gets this far, so a start can try it without being given a share.
+const TRIAL_SEAT: usize = 9999;
 
 pub(in crate::container) struct Seat {
     pub(super) partitions: Arc<Partitions>,
@@ -30,14 +41,20 @@ pub(in crate::container) struct Seat {
     tag: String,
     probes: ConfirmChannel,
     held: Option<Held>,
+    /// The seats that it has failed to take, but that the broker may yet make its own. With no
+    /// consumer they would last as long as the connection, and nobody would serve their shares.
+    doubtful: BTreeSet<usize>,
+    /// When another replica last said that it cannot subscribe to a partition.
+    unserved: HashMap<usize, Instant>,
 }
 
 /// The consumer of a seat. The broker deletes the queue with it.
 type Held = (Channel, Inbox);
 
 impl Seat {
-    /// Takes the first seat that is free.
-    pub(in crate::container) async fn take(
+    /// Makes sure that it can take a seat, but takes none. The others would give up its share, and
+    /// the start may still have long to wait for another container.
+    pub(in crate::container) async fn prepare(
         container: &ContainerContext,
         link: &Arc<Link>,
         partitions: &Arc<Partitions>,
@@ -49,8 +66,12 @@ impl Seat {
             tag: container.consumer.tag.clone(),
             probes: container.broker.0.publishing.container_channel(),
             held: None,
+            doubtful: BTreeSet::new(),
+            unserved: HashMap::new(),
         };
-        seat.sit_down().await?;
+        seat.look_round().await?;
+        seat.take_and_free(TRIAL_SEAT).await?;
+        seat.seating = Seating::default();
         Ok(seat)
     }
 
@@ -58,7 +79,26 @@ impl Seat {
     pub(super) async fn keep(&mut self) -> Result<(), Error> {
         // One roll call answers all the news that has come.
         while self.news().now_or_never().is_some() {}
-        if self.held.is_none() { self.sit_down().await } else { self.call_roll().await }
+        if self.held.is_none() {
+            return self.sit_down().await;
+        }
+        let called = self.call_roll().await;
+        let (seat, answered) = (self.seating.seat, self.seating.is_seated());
+        self.seating.sit(seat);
+        called?;
+        // A policy or a split cluster, which may hide the others as well.
+        ensure!(
+            answered,
+            Refused,
+            "its own seat {:?} takes no messages",
+            self.partitions.seat_name(seat)
+        );
+        Ok(())
+    }
+
+    /// Whether the broker has only failed to answer in time, with no alarm to explain that.
+    pub(super) fn is_slowness(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Timeout && !self.probes.is_blocked()
     }
 
     /// Moves into the gap whose share it has.
@@ -82,32 +122,71 @@ impl Seat {
 
     /// Tells the others, who would otherwise find out at their next roll call.
     async fn vacate(&mut self, (seat, held): (usize, Option<Held>)) {
-        let Some((channel, _inbox)) = held else { return };
+        let Some(held) = held else { return };
+        self.free(seat, held).await;
+        self.tell_the_others(CHANGED).await;
+    }
+
+    /// Asks the others to stand in for these partitions, until about its next roll call.
+    pub(super) async fn report_unserved(&self, partitions: &[usize]) {
+        let numbers: String = partitions.iter().map(|number| format!(" {number}")).collect();
+        self.tell_the_others(&format!("{UNSERVED}{numbers}")).await;
+    }
+
+    pub(super) fn is_unserved(&self, partition: usize) -> bool {
+        let believed = 2 * self.seating.next_roll_call() + ANSWER;
+        self.unserved.get(&partition).is_some_and(|said| said.elapsed() < believed)
+    }
+
+    async fn tell_the_others(&self, text: &str) {
+        // A newcomer may be in a seat that was free at the latest roll call.
+        let others = (0..self.seating.roll()).filter(|&other| other != self.seating.seat);
+        join_all(others.map(|other| self.send(other, Message::text(text.to_owned())))).await;
+    }
+
+    async fn free(&mut self, seat: usize, (channel, _inbox): Held) {
         self.seating.taken.remove(&seat);
         // Closing the channel would delete it too, but perhaps only after the others have looked.
         let _ = timeout(ANSWER, channel.delete_queue(&self.partitions.seat_name(seat))).await;
-        let others = self.seating.taken.iter().filter(|&&other| other != self.seating.seat);
-        join_all(others.map(|&other| self.send(other, Message::text(CHANGED)))).await;
     }
 
-    /// Discards the others' probes, until one tells of a change or the seat is lost.
+    /// Leaves it alone if it is another's.
+    async fn take_and_free(&mut self, seat: usize) -> Result<(), Error> {
+        if let Some(held) = self.try_seat(seat).await? {
+            self.free(seat, held).await;
+        }
+        Ok(())
+    }
+
+    /// Takes in what the others send, until one tells of a change or the seat is lost.
     pub(super) async fn news(&mut self) {
         let Some((_, inbox)) = &mut self.held else { return std::future::pending().await };
         while let Ok(ChannelEvent::Delivered(inbound)) = inbox.next().await {
-            if !inbound.message.body.is_empty() {
+            let text = String::from_utf8_lossy(&inbound.message.body);
+            if let Some(numbers) = text.strip_prefix(UNSERVED) {
+                let numbers = numbers.split(' ').filter_map(|number| number.parse().ok());
+                let known = numbers.filter(|&number| number < self.partitions.queues.len());
+                self.unserved.extend(known.map(|number| (number, Instant::now())));
+            } else if !text.is_empty() {
                 return;
             }
         }
         self.held = None;
     }
 
-    async fn sit_down(&mut self) -> Result<(), Error> {
+    /// The roll call of a replica that has no seat.
+    async fn look_round(&mut self) -> Result<(), Error> {
         match self.call_roll().await {
             Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(error),
             // A resource alarm must not keep it from working, so it tries each seat.
             Err(_) => self.seating = Seating { seat: self.seating.seat, ..Seating::default() },
             Ok(()) => {}
         }
+        Ok(())
+    }
+
+    async fn sit_down(&mut self) -> Result<(), Error> {
+        self.look_round().await?;
         for seat in self.seating.clone().vacancies().take(MOST_SEATS) {
             self.held = self.try_seat(seat).await?;
             if self.held.is_some() {
@@ -120,11 +199,22 @@ impl Seat {
 
     /// Gives `None` unless it was free.
     async fn try_seat(&mut self, seat: usize) -> Result<Option<Held>, Error> {
+        let held = self.link.channel(Semaphore::MAX_PERMITS).await?;
+        self.doubtful.insert(seat);
+        let held = self.ask_for(seat, held).await?;
+        self.doubtful.remove(&seat);
+        Ok(held)
+    }
+
+    async fn ask_for(
+        &mut self,
+        seat: usize,
+        (channel, inbox): Held,
+    ) -> Result<Option<Held>, Error> {
         let queue = &self.partitions.seat_name(seat);
         let arguments = Queue::classic(queue).arguments;
         let properties =
             Properties { durable: false, exclusive: true, auto_delete: true, arguments };
-        let (channel, inbox) = self.link.channel(Semaphore::MAX_PERMITS).await?;
         let failed = |error: Error| error.context(format_args!("cannot take seat {queue:?}"));
         match channel.declare_queue(queue, &properties).await {
             Err(error) if error.kind() == ErrorKind::InUse => {
@@ -163,6 +253,9 @@ impl Seat {
                     _ = if refusal == member { set.insert(seat) } else { set.remove(&seat) };
                 }
             }
+        }
+        for seat in &self.doubtful & &self.seating.taken {
+            self.take_and_free(seat).await?;
         }
         Ok(())
     }
