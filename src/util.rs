@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    collections::VecDeque,
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -85,6 +86,11 @@ pub(crate) fn is_clock_paused() -> bool {
 /// No user code runs under our locks, so a poisoned one holds nothing half-changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// It is nearly always the first, which costs far less to pop.
+pub(crate) fn remove<T>(items: &mut VecDeque<T>, index: usize) -> Option<T> {
+    if index == 0 { items.pop_front() } else { items.remove(index) }
 }
 
 pub(crate) fn panic_text(payload: &(dyn Any + Send)) -> &str {

@@ -98,6 +98,11 @@ impl AsyncProcessingConsumer {
                 return self.finish().await;
             }
 
+            // A quick call needs no look at the other events, which can wait for a few of those.
+            event = self.calls.next_if_quick().await;
+            if event.is_some() {
+                continue;
+            }
             event = tokio::select! {
                 biased;
                 event = self.marks.next() => Some(event),

@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use futures::future::{Either, poll_immediate, select};
+use futures::future::{BoxFuture, Either, poll_immediate, select};
 use tokio::task::coop::unconstrained;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use crate::{
     listener::{
@@ -67,11 +67,12 @@ impl Pipeline {
 
     /// Makes one attempt at one delivery, or at a batch, and leaves each one's outcome in it. It
     /// returns whatever user code does, as long as that yields.
+    ///
+    /// Its future is moved for each call, so whatever a quick single call does not need is boxed.
     pub(crate) async fn call(&self, batch: &mut [Unsettled]) {
         for one in batch.iter() {
             one.delivery.begin_attempt(one.progress.attempts.saturating_add(1));
         }
-        let count = batch.len();
         let Unsettled { delivery: first, progress, .. } = &batch[0];
         let span = telemetry::process_span(
             first.queue(),
@@ -79,55 +80,57 @@ impl Pipeline {
             first,
             progress.attempts.saturating_add(1),
         );
-        let record = |one: &mut Unsettled, result: Result<(), Failure>| {
-            let mut reply = one.delivery.end_attempt();
-            reply.iter_mut().for_each(|reply| telemetry::inject(&span, &mut reply.headers));
-            one.outcome = result.map(|()| reply).map_err(|failure| Box::new(Fault::from(failure)));
-            one.outcome
-                .as_ref()
-                .err()
-                .inspect(|fault| telemetry::record_error(&span, fault.action.name()));
-        };
-        let Some(batcher) = &self.batcher else {
-            let call = async {
-                self.orphans.check(&batch[0])?;
-                (*self.chain).on_message(first).await
-            };
-            let aborted = Aborted(&self.orphans, &batch[0]);
-            let result = self
-                .limited(std::slice::from_ref(first), call)
-                .instrument(span.clone())
-                .await
-                .flatten();
-            std::mem::forget(aborted);
-            return record(&mut batch[0], result);
-        };
-
-        telemetry::record_batch(&span, count);
-        let deliveries: Vec<_> = batch.iter().map(|one| one.delivery.clone()).collect();
+        if let Some(batcher) = &self.batcher {
+            return Box::pin(self.call_batch(batcher, batch, &span)).await;
+        }
+        let aborted = Aborted(&self.orphans, &batch[0]);
         let call = async {
+            self.orphans.check(&batch[0])?;
+            self.limited(std::slice::from_ref(first), (*self.chain).on_message(first)).await?
+        };
+        // Dropping an aborted call runs user code too, so the catch goes round the whole.
+        let result = Failure::catching(call).instrument(span.clone()).await;
+        std::mem::forget(aborted);
+        record(&mut batch[0], result, &span);
+    }
+
+    async fn call_batch(&self, batcher: &Batcher, batch: &mut [Unsettled], span: &Span) {
+        let count = batch.len();
+        telemetry::record_batch(span, count);
+        let deliveries: Vec<_> = batch.iter().map(|one| one.delivery.clone()).collect();
+        let call = Box::pin(async {
             if self.has_middleware {
                 batcher.call_through(&*self.chain, &deliveries).await
             } else {
                 batcher.call(&deliveries).await
             }
-        };
-        // Boxed, so that single calls do not pay for its size.
-        let results = Box::pin(self.limited(&deliveries, call)).instrument(span.clone()).await;
-        let results = results.unwrap_or_else(|failure| failure.for_each_of(count));
-        batch.iter_mut().zip(results).for_each(|(one, result)| record(one, result));
+        });
+        let results = Failure::catching(self.limited(&deliveries, call)).instrument(span.clone());
+        let results = results.await.unwrap_or_else(|failure| failure.for_each_of(count));
+        batch.iter_mut().zip(results).for_each(|(one, result)| record(one, result, span));
+    }
+
+    async fn limited<T>(
+        &self,
+        deliveries: &[Delivery],
+        mut call: BoxFuture<'_, T>,
+    ) -> Result<T, Failure> {
+        // A call that does not wait needs no timers.
+        match poll_immediate(&mut call).await {
+            Some(result) => Ok(result),
+            None => Box::pin(self.wait_for(deliveries, call)).await,
+        }
     }
 
     /// Aborts a call at its time limit, or when its channel has been gone for the stop timeout. A
     /// `blocking` function cannot be aborted, so this waits for it: whatever follows the call must
     /// not run beside it.
-    async fn limited<T>(
+    async fn wait_for<T>(
         &self,
         deliveries: &[Delivery],
-        call: impl Future<Output = T>,
+        mut call: BoxFuture<'_, T>,
     ) -> Result<T, Failure> {
         let Self { call_timeout, stop_timeout, .. } = *self;
-
         let timed_out = || {
             let text = format!("the call timed out after {:?}", call_timeout.unwrap_or_default());
             if deliveries.iter().any(Delivery::is_excused) {
@@ -136,40 +139,30 @@ impl Pipeline {
                 Failure::retry(text)
             }
         };
-        // Dropping an aborted call runs user code too, so the catch goes round the whole.
-        Failure::catching(async {
-            let mut call = pin!(call);
-            // A call that does not wait needs no timers.
-            if let Some(result) = poll_immediate(&mut call).await {
-                return Ok(result);
+        let abandoned = async {
+            deliveries[0].source().lost.cancelled().await;
+            tokio::time::sleep(stop_timeout).await;
+        };
+        let limits = pin!(async {
+            tokio::select! {
+                () = sleep_if_some(call_timeout) => timed_out(),
+                () = abandoned => Failure::retry("the call was aborted, because its channel is gone"),
             }
-            let abandoned = async {
-                deliveries[0].source().lost.cancelled().await;
-                tokio::time::sleep(stop_timeout).await;
-            };
-            let limits = Box::pin(async {
-                tokio::select! {
-                    () = sleep_if_some(call_timeout) => timed_out(),
-                    () = abandoned => Failure::retry("the call was aborted, because its channel is gone"),
-                }
-            });
-            // A busy call can use up the task's budget at every poll, and the limits must still
-            // fire.
-            let result = match select(call, unconstrained(limits)).await {
-                Either::Left((result, _)) => Ok(result),
-                Either::Right((failure, call)) => {
-                    Box::pin(wait_out(&deliveries[0], &failure, call)).await;
-                    Err(failure)
-                }
-            };
-            // Middleware with a time limit of its own leaves a thread behind too.
-            if let Some(threads) = deliveries[0].running_threads() {
-                threads.cancel();
-                Box::pin(threads.ended()).await;
+        });
+        // A busy call can use up the task's budget at every poll, and the limits must still fire.
+        let result = match select(&mut call, unconstrained(limits)).await {
+            Either::Left((result, _)) => Ok(result),
+            Either::Right((failure, call)) => {
+                Box::pin(wait_out(&deliveries[0], &failure, call)).await;
+                Err(failure)
             }
-            result
-        })
-        .await
+        };
+        // Middleware with a time limit of its own leaves a thread behind too.
+        if let Some(threads) = deliveries[0].running_threads() {
+            threads.cancel();
+            Box::pin(threads.ended()).await;
+        }
+        result
     }
 
     pub(crate) async fn ready(&self) -> Result<(), Fault> {
@@ -179,6 +172,15 @@ impl Pipeline {
             tokio::time::timeout(LIMIT, Failure::catching(async { self.chain.ready().await }))
                 .await;
         answer.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(Fault::from)
+    }
+}
+
+fn record(one: &mut Unsettled, result: Result<(), Failure>, span: &Span) {
+    let mut reply = one.delivery.end_attempt();
+    reply.iter_mut().for_each(|reply| telemetry::inject(span, &mut reply.headers));
+    one.outcome = result.map(|()| reply).map_err(|failure| Box::new(Fault::from(failure)));
+    if let Err(fault) = &one.outcome {
+        telemetry::record_error(span, fault.action.name());
     }
 }
 

@@ -27,17 +27,18 @@ struct Table {
     capacity: usize,
     max_bytes: usize,
     retention: Duration,
-    slots: HashMap<Bytes, Slot>,
+    slots: HashMap<Arc<[u8]>, Slot>,
     /// Oldest first.
-    finished: VecDeque<(Instant, Bytes)>,
+    finished: VecDeque<(Instant, Arc<[u8]>)>,
     /// Of the finished keys and their records.
     bytes: usize,
     has_warned: bool,
 }
 
+/// It has no `u128` and no `Bytes`, which would double its size.
 enum Slot {
-    Held(u128),
-    Finished(Bytes),
+    Held([u8; 16]),
+    Finished(Box<[u8]>),
 }
 
 impl Default for Table {
@@ -110,7 +111,7 @@ impl Table {
     }
 
     fn is_held_by(&self, claim: &Claim) -> bool {
-        matches!(self.slots.get(claim.key()), Some(Slot::Held(token)) if *token == claim.token())
+        matches!(self.slots.get(&claim.key[..]), Some(Slot::Held(token)) if *token == claim.token().to_le_bytes())
     }
 }
 
@@ -123,16 +124,18 @@ impl Store for MemoryStore {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         let mut table = lock(&self.0);
         table.expire(Instant::now());
-        match table.slots.get(claim.key()) {
+        match table.slots.get(&claim.key[..]) {
             Some(Slot::Held(_)) => return Ok(ClaimOutcome::Running),
-            Some(Slot::Finished(record)) => return Ok(ClaimOutcome::Finished(record.clone())),
+            Some(Slot::Finished(record)) => {
+                return Ok(ClaimOutcome::Finished(record.clone().into()));
+            }
             None => {}
         }
         table.evict_while(|table| table.slots.len() >= table.capacity);
         if table.slots.len() >= table.capacity {
             return Err(format!("all its {} keys belong to running calls", table.capacity).into());
         }
-        table.slots.insert(claim.key.clone(), Slot::Held(claim.token()));
+        table.slots.insert(claim.key[..].into(), Slot::Held(claim.token().to_le_bytes()));
         Ok(ClaimOutcome::Acquired)
     }
 
@@ -142,22 +145,25 @@ impl Store for MemoryStore {
 
     async fn finish(&self, claim: &Claim, record: Bytes) -> Result<bool, StoreError> {
         let mut table = lock(&self.0);
-        match table.slots.get(claim.key()) {
-            Some(Slot::Held(token)) if *token != claim.token() => return Ok(false),
-            Some(Slot::Finished(_)) => return Ok(true),
-            _ => {}
-        }
-        table.bytes += claim.key.len() + record.len();
-        table.slots.insert(claim.key.clone(), Slot::Finished(record));
+        let key = match table.slots.get_key_value(&claim.key[..]) {
+            Some((key, Slot::Held(token))) if *token == claim.token().to_le_bytes() => {
+                Arc::clone(key)
+            }
+            Some((_, Slot::Held(_))) => return Ok(false),
+            Some((_, Slot::Finished(_))) => return Ok(true),
+            None => claim.key[..].into(),
+        };
+        table.bytes += key.len() + record.len();
+        table.slots.insert(Arc::clone(&key), Slot::Finished(record[..].into()));
         table.evict_while(|table| table.bytes > table.max_bytes);
-        table.finished.push_back((Instant::now(), claim.key.clone()));
+        table.finished.push_back((Instant::now(), key));
         Ok(true)
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         let mut table = lock(&self.0);
         if table.is_held_by(claim) {
-            table.slots.remove(claim.key());
+            table.slots.remove(&claim.key[..]);
         }
         Ok(())
     }

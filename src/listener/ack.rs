@@ -107,7 +107,10 @@ impl<L: MessageListener> MessageListener for AwaitAck<L> {
         let Some(outcome) = delivery.call().manual.take().filter(|_| result.is_ok()) else {
             return result;
         };
-        if let Some(returned) = delivery.call().returned.take() {
+        // A handle that is settled already frees the slot by ending the call.
+        if outcome.is_empty()
+            && let Some(returned) = delivery.call().returned.take()
+        {
             let _ = returned.send(());
         }
         outcome

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Message, amqp10::Content, charset};
+use super::{Message, Text, amqp10::Content, charset};
 use crate::{Error, ErrorKind, error::ensure};
 
 const JAVA_OBJECT: &str = "application/x-java-serialized-object";
@@ -13,7 +13,8 @@ const JAVA_OBJECT: &str = "application/x-java-serialized-object";
 impl Message {
     /// A message whose body is `application/octet-stream`.
     pub fn bytes(body: impl Into<Bytes>) -> Self {
-        Self::default().with_body(body).with_content_type("application/octet-stream")
+        let content_type = Some(Text::new("application/octet-stream"));
+        Self { body: body.into(), content_type, ..Self::default() }
     }
 
     /// A message whose body is `text/plain` in UTF-8.
@@ -34,10 +35,8 @@ impl Message {
 
     // Spring AMQP reads the charset from the content encoding.
     fn utf8(body: Vec<u8>, content_type: &str) -> Self {
-        Self::default()
-            .with_body(body)
-            .with_content_type(content_type)
-            .with_content_encoding("UTF-8")
+        let [content_type, content_encoding] = [content_type, "UTF-8"].map(Text::new).map(Some);
+        Self { body: body.into(), content_type, content_encoding, ..Self::default() }
     }
 
     /// The body as text, in the charset that a byte-order mark, the content encoding or the content

@@ -78,7 +78,7 @@ impl Headers {
     fn shed_carried(&mut self) {
         let carried = std::mem::take(&mut self.carried);
         if carried.has(Carried::ALL) {
-            self.entries.retain(|(name, _)| !carried.has(Carried::header(name.as_bytes())));
+            self.entries_mut().retain(|(name, _)| !carried.has(Carried::header(name.as_bytes())));
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use compact_str::CompactString;
+
 use crate::{Error, error::ensure, util::cut};
 
 /// The longest short string, in bytes.
@@ -10,15 +12,21 @@ pub(crate) const MAX_NAME: usize = 255;
 /// Reads as text, and keeps its exact bytes for the way back to the broker.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Text {
-    Utf8(Box<str>),
+    /// Most names are short enough to need no allocation.
+    Utf8(CompactString),
     /// The lossy reading and the bytes.
     Binary(Box<(String, Vec<u8>)>),
 }
 
 impl Text {
+    pub(crate) fn new(text: &str) -> Self {
+        Self::Utf8(text.into())
+    }
+
+    #[inline]
     pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
         match str::from_utf8(bytes) {
-            Ok(text) => Self::Utf8(text.into()),
+            Ok(text) => Self::new(text),
             Err(_) => Self::Binary(Box::new((String::from_utf8_lossy(bytes).into(), bytes.into()))),
         }
     }

@@ -4,6 +4,8 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
+use crate::util::remove;
+
 /// After a write, later acks wait this long for company. The first on a quiet queue does not wait.
 const LINGER: Duration = Duration::from_millis(2);
 /// This many frames within this time are a burst.
@@ -61,8 +63,8 @@ impl Acks {
         self.open[index].parts -= 1;
         let last = self.open[index].parts == 0;
         if last {
-            self.finished
-                .extend(self.open.remove(index).map(|open| (tag, open.consumer, settlement)));
+            self.finished.push((tag, self.open[index].consumer, settlement));
+            remove(&mut self.open, index);
         }
         last
     }

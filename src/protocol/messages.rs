@@ -96,7 +96,7 @@ pub(crate) struct Census {
 #[derive(Debug)]
 pub(crate) struct Call {
     pub(crate) id: u64,
-    pub(crate) batch: SmallVec<[Unsettled; 1]>,
+    pub(crate) batch: Vec<Unsettled>,
 }
 
 /// What must be sent, or waited for, before a delivery is settled. It holds no slot.

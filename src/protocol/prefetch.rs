@@ -5,10 +5,15 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::Rules;
 use crate::listener::AckMode;
 
 pub(super) const USUAL_LIMIT: u16 = 250;
+/// For concurrent calls that the round trip starves. An ordered worker stays within the usual limit,
+/// since its successor must gather all that it returns.
+const WIDEST: u16 = 4000;
 /// The buffer should hold about this much work, in seconds, and at most about this many bytes.
 const WORK: f64 = 1.0;
 const BYTES: usize = 8 << 20;
@@ -20,6 +25,10 @@ pub(super) struct Prefetch {
     /// With no limit on the rate.
     least: u16,
     most: u16,
+    /// What the round trip has made of `most`, up to `widest`.
+    reach: u16,
+    widest: u16,
+    lap: Option<Lap>,
     /// The deliveries that can be in calls at once.
     at_once: f64,
     bytes: f64,
@@ -30,15 +39,27 @@ pub(super) struct Prefetch {
     pace: Option<f64>,
 }
 
+/// The time in which a worker finishes as many deliveries as its prefetch.
+#[derive(Debug)]
+struct Lap {
+    began: Instant,
+    finished_before: u64,
+    starved: bool,
+}
+
 impl Prefetch {
     pub(super) fn new(rules: &Rules, byte_budget: usize) -> Self {
         let at_once = u16::try_from(rules.in_flight * rules.call_size()).unwrap_or(u16::MAX);
         let most = rules.prefetch.unwrap_or(at_once.saturating_mul(4).max(USUAL_LIMIT));
         // Keys need deliveries to choose from, and only an ack after the call measures the work.
-        let follows = rules.prefetch.is_none() && rules.key.is_none();
+        let follows =
+            rules.prefetch.is_none() && rules.key.is_none() && rules.ack_mode == AckMode::Auto;
         Self {
-            least: if follows && rules.ack_mode == AckMode::Auto { at_once } else { most },
+            least: if follows { at_once } else { most },
             most,
+            reach: most,
+            widest: if follows && rules.in_flight > 1 { most.max(WIDEST) } else { most },
+            lap: None,
             at_once: at_once.into(),
             bytes: BYTES.min(byte_budget / 4) as f64,
             seconds_per_call: None,
@@ -54,7 +75,7 @@ impl Prefetch {
 
     /// What the rate limit lets it use: the calls that overlap, or else a buffer's worth.
     fn paced(&self) -> u16 {
-        let Some(pace) = self.pace.filter(|_| !self.is_constant()) else { return self.most };
+        let Some(pace) = self.pace.filter(|_| !self.is_constant()) else { return self.reach };
         let calls = (2.0 * self.seconds_per_call.unwrap_or(0.0)).max(WORK) / pace;
         (calls.ceil() as u16).saturating_mul(self.call_size).clamp(1, self.most)
     }
@@ -65,6 +86,33 @@ impl Prefetch {
 
     pub(super) fn most(&self) -> u16 {
         self.most
+    }
+
+    pub(super) fn widest(&self) -> u16 {
+        self.widest
+    }
+
+    /// Reaches further if the listener has had to wait, though it went through the `current` prefetch
+    /// so quickly that a wider one would still be no more than a buffer's worth.
+    pub(super) fn follow_round_trip(
+        &mut self,
+        current: u16,
+        hungry: bool,
+        finished: u64,
+        now: Instant,
+    ) {
+        if self.reach == self.widest {
+            return;
+        }
+        let lap =
+            self.lap.get_or_insert(Lap { began: now, finished_before: finished, starved: false });
+        lap.starved |= hungry;
+        if let Some(lap) = self.lap.take_if(|lap| finished - lap.finished_before >= current.into())
+            && lap.starved
+            && (now - lap.began).as_secs_f64() * f64::from(STEP) <= WORK
+        {
+            self.reach = current.saturating_mul(STEP).clamp(self.reach, self.widest);
+        }
     }
 
     pub(super) fn is_constant(&self) -> bool {
@@ -88,11 +136,11 @@ impl Prefetch {
 
     /// The prefetch to change to, if `current` is so narrow that this is worth it.
     pub(super) fn wider(&self, current: u16) -> Option<u16> {
-        if current >= self.least() && current >= self.most - self.most / STEP {
+        if current >= self.least() && current >= self.reach - self.reach / STEP {
             return None;
         }
         Some(self.target()).filter(|&target| {
-            current < self.least() || target == self.most || target / STEP >= current
+            current < self.least() || target == self.reach || target / STEP >= current
         })
     }
 }
@@ -133,6 +181,27 @@ mod tests {
         assert_eq!(after(Duration::ZERO, 1 << 20), Some(8));
         assert_eq!(after(Duration::from_millis(125), 0), Some(8));
         assert_eq!(after(Duration::from_secs(2), 0), None);
+    }
+
+    #[test]
+    fn only_concurrent_calls_that_a_short_round_trip_starves_go_past_the_usual_limit() {
+        let settled = |in_flight, round_trip, hungry| {
+            let (mut prefetch, mut now) = (prefetch(in_flight, None), Instant::now());
+            let (mut width, mut finished) = (1, 0);
+            prefetch.record_call(Duration::from_micros(10));
+            for _ in 0..30 {
+                prefetch.follow_round_trip(width, hungry, finished, now);
+                width = prefetch.wider(width).unwrap_or(width);
+                (finished, now) =
+                    (finished + u64::from(width), now + Duration::from_millis(round_trip));
+            }
+            width
+        };
+        assert_eq!(settled(32, 10, true), 4000);
+        assert_eq!(
+            [settled(1, 10, true), settled(32, 10, false), settled(32, 300, true)],
+            [250; 3]
+        );
     }
 
     proptest! {

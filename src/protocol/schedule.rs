@@ -3,24 +3,28 @@
 use std::{
     collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry},
     hash::{Hash, Hasher},
+    sync::Arc,
 };
 
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 /// The whole of an ordering key, not a digest: every byte that its `Hash` writes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Key(SmallVec<[u8; 16]>);
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key(Arc<[u8]>);
+
+#[derive(Default)]
+struct Written(SmallVec<[u8; 64]>);
 
 impl Key {
     pub(crate) fn of(value: impl Hash) -> Self {
-        let mut key = Self::default();
-        value.hash(&mut key);
-        key
+        let mut written = Written::default();
+        value.hash(&mut written);
+        Self(written.0.as_slice().into())
     }
 }
 
-impl Hasher for Key {
+impl Hasher for Written {
     fn write(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
     }
@@ -129,7 +133,7 @@ impl<T: Keyed> Schedule<T> {
     }
 
     pub(super) fn take_ready(&mut self, most: usize) -> impl Iterator<Item = T> {
-        self.ready.drain(..most.min(self.ready.len()))
+        (0..most).map_while(|_| self.ready.pop_front())
     }
 
     /// Whether nothing could run, now or after a wait, without some other delivery being released.

@@ -11,6 +11,8 @@ use std::{
 
 use tokio::time::Instant;
 
+use crate::util::remove;
+
 /// A call is overdue when it has run this long, and this many times as long as is usual.
 const OVERDUE: Duration = Duration::from_secs(30);
 const TIMES_USUAL: u32 = 10;
@@ -84,15 +86,16 @@ impl Slots {
     /// Gives when the call started.
     pub(super) fn end(&mut self, id: u64, deliveries: usize, took: Duration) -> Option<Instant> {
         let index = self.running.iter().position(|(running, _)| *running == id);
-        let ended = index.and_then(|index| self.running.remove(index));
+        let ended = index.and_then(|index| remove(&mut self.running, index));
         self.deliveries -= deliveries;
         // A long call raises it at once, and it takes many short ones to bring it down.
-        let usual = match self.usual() {
-            Some(usual) if took < usual => usual - (usual - took) / 64,
-            Some(usual) => usual + (took - usual) / 4,
-            None => took,
+        let nanos = |time: Duration| time.as_nanos() as u64;
+        let usual = match (self.usual().map(nanos), nanos(took)) {
+            (Some(usual), took) if took < usual => usual - (usual - took) / 64,
+            (Some(usual), took) => usual + (took - usual) / 4,
+            (None, took) => took,
         };
-        self.shared.set(*self.usual.insert(usual));
+        self.shared.set(*self.usual.insert(Duration::from_nanos(usual)));
         ended.map(|(_, start)| start)
     }
 
@@ -102,7 +105,10 @@ impl Slots {
 
     /// How long a call may run before it is overdue.
     pub(super) fn patience(&self) -> Duration {
-        self.usual().unwrap_or_default().saturating_mul(TIMES_USUAL).max(OVERDUE)
+        let long = self
+            .usual()
+            .filter(|&usual| usual > const { OVERDUE.checked_div(TIMES_USUAL).unwrap() });
+        long.map_or(OVERDUE, |usual| usual.saturating_mul(TIMES_USUAL))
     }
 
     pub(super) fn longest(&self) -> Option<LongCall> {

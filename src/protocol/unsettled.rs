@@ -1,9 +1,11 @@
 //! A worker's record of one message, from its arrival to its settlement.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use bytes::Bytes;
-use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -16,7 +18,7 @@ use super::{
 use crate::{
     Error,
     amqp::{Charge, Inbound, Spilled},
-    listener::{Delivery, Failure, Fault},
+    listener::{Delivery, Failure, Fault, Source},
     message::carried,
     message::{DELIVERY_COUNT, Destination, Message},
     retry::{Progress, copy},
@@ -87,15 +89,20 @@ pub(super) struct Outage {
 }
 
 impl Unsettled {
-    pub(super) fn new(mut delivery: Delivery, channel: u32, arrived: Instant) -> Self {
-        let Inbound { envelope, charge, spilled, .. } = delivery.inbound_mut();
+    pub(super) fn new(
+        mut inbound: Box<Inbound>,
+        source: Arc<Source>,
+        channel: u32,
+        arrived: Instant,
+    ) -> Self {
+        let Inbound { envelope, charge, spilled, .. } = &mut *inbound;
         let storage = (charge.is_some() || spilled.is_some()).then(|| {
             let charges = charge.take().into_iter().collect();
             Box::new(Storage { charges, spilled: spilled.take(), ..Storage::default() })
         });
         Self {
             receipt: Some(Receipt { channel, tag: envelope.tag }),
-            delivery,
+            delivery: Delivery::new(inbound, source),
             progress: Progress::default(),
             outcome: Ok(None),
             arrived,
@@ -144,7 +151,10 @@ impl Unsettled {
 
     /// Undoes what made it a copy, if it is one, without running user code or decoding its body.
     pub(super) fn restore(&mut self) {
-        let source = std::sync::Arc::clone(self.delivery.source());
+        if !copy::may_be_one(self.delivery.headers()) {
+            return;
+        }
+        let source = Arc::clone(self.delivery.source());
         let Inbound { envelope, message, .. } = self.delivery.inbound_mut();
         if let Err(error) = copy::unpack(message) {
             self.outcome = Err(Box::new(Fault::permanent(error)));
@@ -157,31 +167,29 @@ impl Unsettled {
         }
     }
 
-    /// Decompresses it, splits it if it is a Spring batch, and finds each part's key.
-    pub(super) fn unpack(mut self, rules: &Rules, admission: &Admission) -> SmallVec<[Self; 1]> {
+    /// Decompresses it, and splits it if it is a Spring batch. Gives what then takes its place, if
+    /// anything does.
+    pub(super) fn unpack(&mut self, rules: &Rules, admission: &Admission) -> Vec<Self> {
         self.restore();
-        let expanded = (self.outcome.is_ok() && self.delivery.may_expand())
-            .then(|| self.expand(rules.max_decompressed_size, admission));
-        let mut parts: SmallVec<[Self; 1]> = match expanded {
-            Some(Ok(parts)) if !parts.is_empty() => parts.into(),
-            Some(Err(error)) => {
-                return smallvec![Self { outcome: Err(Box::new(Fault::permanent(error))), ..self }];
-            }
-            _ => smallvec![self],
-        };
-        if let Some(key) = &rules.key {
-            for part in parts.iter_mut().filter(|part| part.outcome.is_ok()) {
-                match catch_unwind(AssertUnwindSafe(|| key(&part.delivery))) {
-                    Ok(key) => part.key = key,
-                    Err(panic) => {
-                        let text = Fault::from(Failure::panicked(panic)).text;
-                        let fault = Fault::permanent(format_args!("the key function {text}"));
-                        part.outcome = Err(Box::new(fault));
-                    }
-                }
+        if self.outcome.is_err() || !self.delivery.may_expand() {
+            return Vec::new();
+        }
+        self.expand(rules.max_decompressed_size, admission).unwrap_or_else(|error| {
+            self.outcome = Err(Box::new(Fault::permanent(error)));
+            Vec::new()
+        })
+    }
+
+    pub(super) fn find_key(&mut self, rules: &Rules) {
+        let Some(key) = rules.key.as_ref().filter(|_| self.outcome.is_ok()) else { return };
+        match catch_unwind(AssertUnwindSafe(|| key(&self.delivery))) {
+            Ok(key) => self.key = key,
+            Err(panic) => {
+                let text = Fault::from(Failure::panicked(panic)).text;
+                let fault = Fault::permanent(format_args!("the key function {text}"));
+                self.outcome = Err(Box::new(fault));
             }
         }
-        parts
     }
 
     /// Gives nothing for a message that is neither compressed nor a batch.

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use tokio::{
     sync::{Semaphore, mpsc, oneshot},
     time::{Instant, Interval, MissedTickBehavior, interval, timeout_at},
@@ -73,26 +74,27 @@ impl ConfirmChannel {
     }
 
     /// Waits for room in the window. The order of these calls is the order on the wire.
-    pub(super) async fn submit(
+    ///
+    /// The message is large, so it is boxed at once, and no future has to hold it.
+    pub(super) fn submit(
         &self,
         destination: Destination,
         message: Message,
         limit: Duration,
-    ) -> oneshot::Receiver<Answer> {
-        let (mut outgoing, answer) =
-            Outgoing::new(destination, message, after(Instant::now(), limit));
+    ) -> impl Future<Output = oneshot::Receiver<Answer>> {
+        let (outgoing, answer) = Outgoing::new(destination, message, after(Instant::now(), limit));
+        self.enqueue(outgoing).map(|()| answer)
+    }
+
+    async fn enqueue(&self, mut outgoing: Box<Outgoing>) {
         let size = outgoing.properties.len() + outgoing.message.body.len();
         let cost = size.clamp(WINDOW_BYTES / WINDOW_MESSAGES, WINDOW_BYTES) as u32;
         if outgoing.is_awaited() {
             outgoing.permit = match Arc::clone(&self.window).try_acquire_many_owned(cost) {
                 Ok(permit) => Some(permit),
                 Err(_) => {
-                    let room = timeout_at(
-                        outgoing.deadline,
-                        Arc::clone(&self.window).acquire_many_owned(cost),
-                    )
-                    .await;
-                    room.ok().and_then(Result::ok)
+                    let room = Arc::clone(&self.window).acquire_many_owned(cost);
+                    Box::pin(timeout_at(outgoing.deadline, room)).await.ok().and_then(Result::ok)
                 }
             };
         }
@@ -105,7 +107,6 @@ impl ConfirmChannel {
         } else {
             outgoing.give_up(self.delay());
         }
-        answer
     }
 
     /// Whether a resource alarm keeps the broker from reading what is sent.

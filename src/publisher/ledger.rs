@@ -14,6 +14,7 @@ use crate::{
     Error, ErrorKind,
     amqp::{Inbound, check_header_size},
     message::{Message, Text},
+    util::remove,
 };
 
 /// A channel that leaves a send unconfirmed this long is replaced.
@@ -166,7 +167,7 @@ impl Ledger {
     }
 
     fn conclude(&mut self, index: usize, accepted: bool) {
-        let Some((tag, mut sent)) = self.unconfirmed.remove(index) else { return };
+        let Some((tag, mut sent)) = remove(&mut self.unconfirmed, index) else { return };
         if self.alone && tag == self.last_tag {
             self.prove(self.fingerprint(&sent), sent.message.body.len());
         }

@@ -11,6 +11,10 @@ mod unroutable;
 
 use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
 
+use futures::{
+    FutureExt,
+    future::{Either, ready},
+};
 use tokio::sync::oneshot;
 use tracing::Span;
 
@@ -123,9 +127,7 @@ impl Publisher {
         message: Message,
     ) -> Result<String, SendError> {
         let (_call, refusal) = self.begin();
-        let (destination, message) =
-            self.prepare(destination.into_destination(), message, refusal)?;
-        let submitted = self.submit(&self.publishing.sends, destination, message).await;
+        let submitted = self.start(destination.into_destination(), message, refusal)?.await;
         self.finish(submitted).await.map(|(id, _)| id)
     }
 
@@ -159,10 +161,8 @@ impl Publisher {
                 && pending.len() < WINDOW_MESSAGES / 2
                 && let Some(message) = messages.next()
             {
-                pending.push_back(match self.prepare(destination.clone(), message, refusal) {
-                    Ok((destination, message)) => {
-                        Ok(self.submit(&self.publishing.sends, destination, message).await)
-                    }
+                pending.push_back(match self.start(destination.clone(), message, refusal) {
+                    Ok(submitting) => Ok(submitting.await),
                     Err(error) => Err(error),
                 });
                 continue;
@@ -240,12 +240,22 @@ impl Publisher {
         Err(SendError::new(error, message))
     }
 
-    async fn submit(
+    fn start(
         &self,
-        channel: &ConfirmChannel,
+        destination: Option<Destination>,
+        message: Message,
+        refusal: Option<&str>,
+    ) -> Result<impl Future<Output = Submitted> + use<'_>, SendError> {
+        let (destination, message) = self.prepare(destination, message, refusal)?;
+        Ok(self.submit(&self.publishing.sends, destination, message))
+    }
+
+    fn submit<'a>(
+        &self,
+        channel: &'a ConfirmChannel,
         destination: Destination,
         mut message: Message,
-    ) -> Submitted {
+    ) -> impl Future<Output = Submitted> + use<'a> {
         let partitioned = destination.partitioning.is_some();
         let destination = destination.for_message(&message);
         let span = telemetry::send_span(&destination, &message);
@@ -253,10 +263,10 @@ impl Publisher {
         let id = message.id().unwrap_or_default().to_owned();
         let partition = partitioned.then(|| Box::new(destination.clone()));
         let answer = match self.publishing.recorder.get() {
-            Some(recorder) => recorder.keep(destination, message),
-            None => channel.submit(destination, message, self.timeout).await,
+            Some(recorder) => Either::Left(ready(recorder.keep(destination, message))),
+            None => Either::Right(channel.submit(destination, message, self.timeout)),
         };
-        Submitted { id, span, destination: partition, answer }
+        answer.map(move |answer| Submitted { id, span, destination: partition, answer })
     }
 
     async fn finish(
@@ -265,7 +275,8 @@ impl Publisher {
     ) -> Result<(String, Option<Box<Message>>), SendError> {
         let mut answer = confirm_channel::receive(answer).await;
         if let (Err(failed), Some(destination)) = (&mut answer, destination) {
-            failed.error = self.publishing.counts.explain(&destination, failed.error.clone()).await;
+            let explain = self.publishing.counts.explain(&destination, failed.error.clone());
+            failed.error = explain.boxed().await;
         }
         let failure = answer.as_ref().err().map(SendError::kind);
         self.publishing.meters().count(failure);

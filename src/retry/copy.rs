@@ -161,6 +161,11 @@ pub(crate) fn resume(headers: &Headers, queue: &str) -> Option<(Progress, Option
     })
 }
 
+/// Whether [`unpack`] or [`resume`] could have anything to do.
+pub(crate) fn may_be_one(headers: &Headers) -> bool {
+    headers.get(PACKED).or_else(|| headers.get(FAILED_QUEUE)).is_some()
+}
+
 /// The broker's record of the queues that have dead-lettered a message, latest first.
 pub(crate) fn deaths(headers: &Headers) -> impl Iterator<Item = &Headers> {
     let deaths = headers.get(DEATH).and_then(HeaderValue::as_array);

@@ -8,7 +8,7 @@ use super::{
 use crate::Error;
 
 /// A smaller message is not counted, and a smaller body is not worth a file.
-const SMALL: usize = 1 << 10;
+pub(super) const SMALL: usize = 1 << 10;
 /// The most that is allocated on the word of a header alone.
 const MAX_RESERVED: usize = 16 << 20;
 

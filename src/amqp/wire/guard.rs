@@ -2,7 +2,8 @@
 //! touches the socket.
 
 use super::{
-    body::Body,
+    arena::Arena,
+    body::{Body, SMALL},
     budget::{Budget, Charge},
     fault,
     frames::*,
@@ -96,8 +97,14 @@ struct Partial {
     channel: u16,
     arrival: Arrival,
     inbound: Box<Inbound>,
-    /// There once the header has come.
-    body: Option<Body>,
+    awaited: Awaited,
+}
+
+enum Awaited {
+    Header,
+    /// A small body of this size, which nearly always comes in one frame.
+    Small(usize),
+    Body(Box<Body>),
 }
 
 #[derive(Default)]
@@ -105,6 +112,7 @@ pub(in crate::amqp) struct Guard {
     /// At most one for each channel, and nearly always at most one in all.
     partials: Vec<Partial>,
     files: SpillFiles,
+    arena: Arena,
 }
 
 impl Guard {
@@ -155,7 +163,9 @@ impl Guard {
         sink: &mut impl Sink,
     ) -> Option<Result<(), Error>> {
         // A method frame cuts short any content that its channel was receiving.
-        self.partials.retain(|partial| partial.channel != channel);
+        if !self.partials.is_empty() {
+            self.partials.retain(|partial| partial.channel != channel);
+        }
         match (input.u16()?, input.u16()?) {
             BASIC_DELIVER => {
                 let consumer = consumer_number(input.short()?);
@@ -215,7 +225,7 @@ impl Guard {
 
     fn begin(&mut self, channel: u16, arrival: Arrival, envelope: Envelope) {
         let inbound = Box::new(Inbound::new(envelope, Message::default()));
-        self.partials.push(Partial { channel, arrival, inbound, body: None });
+        self.partials.push(Partial { channel, arrival, inbound, awaited: Awaited::Header });
     }
 
     fn content(
@@ -227,25 +237,43 @@ impl Guard {
     ) -> Option<Result<(), Error>> {
         let index = self.partials.iter().position(|partial| partial.channel == channel)?;
         let partial = &mut self.partials[index];
-        match (kind, &mut partial.body) {
-            (HEADER, None) => {
+        let Partial { arrival, inbound, awaited, .. } = partial;
+        if let (BODY, &Awaited::Small(size)) = (kind, &*awaited)
+            && input.0.len() != size
+        {
+            *awaited = Awaited::Body(Body::new(0, size, || None, &mut self.files).into());
+        }
+        let missing = match (kind, &mut *awaited) {
+            (HEADER, Awaited::Header) => {
                 let _class_and_weight = input.u32()?;
                 let size = input.u64().filter(|&size| size <= MAX_BODY)? as usize;
                 let properties = input.0.len();
-                partial.inbound.message = Message::decode_properties(&mut input)?;
-                let budget = || sink.budget(channel).filter(|_| partial.arrival != Arrival::Return);
-                partial.body = Some(Body::new(properties, size, budget, &mut self.files));
+                inbound.message.read_properties(&mut input, |table| self.arena.keep(table))?;
+                let budget = || sink.budget(channel).filter(|_| *arrival != Arrival::Return);
+                *awaited = if properties + size < SMALL {
+                    Awaited::Small(size)
+                } else {
+                    Awaited::Body(Body::new(properties, size, budget, &mut self.files).into())
+                };
+                size
             }
-            (BODY, Some(body)) if input.0.len() <= body.missing() => {
+            (BODY, Awaited::Small(_)) => {
+                inbound.message.body = self.arena.keep(input.0);
+                0
+            }
+            (BODY, Awaited::Body(body)) if input.0.len() <= body.missing() => {
                 if let Err(error) = body.append(input.0, &mut self.files) {
                     return Some(Err(error));
                 }
+                body.missing()
             }
             _ => return None,
-        }
-        if let Some(body) = partial.body.take_if(|body| body.missing() == 0) {
-            let Partial { arrival, mut inbound, .. } = self.partials.swap_remove(index);
-            body.complete(&mut inbound);
+        };
+        if missing == 0 {
+            let Partial { arrival, mut inbound, awaited, .. } = self.partials.swap_remove(index);
+            if let Awaited::Body(body) = awaited {
+                body.complete(&mut inbound);
+            }
             let event = match arrival {
                 Arrival::Deliver => ChannelEvent::Delivered(inbound),
                 Arrival::Return => ChannelEvent::Returned(inbound),
@@ -268,7 +296,9 @@ fn read_destination(input: &mut Cursor<'_>) -> Option<Destination> {
 
 fn consumer_number(tag: &[u8]) -> u32 {
     let digits = tag.rsplit(|&byte| byte == b'-').next().unwrap_or_default();
-    str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).unwrap_or(0)
+    let add =
+        |number: u32, &digit| number.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?);
+    digits.iter().try_fold(0, add).unwrap_or(0)
 }
 
 /// What a guard made of a stream: its events, the bytes for lapin, and whether it gave up.

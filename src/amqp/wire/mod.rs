@@ -1,5 +1,6 @@
 //! The socket, and the frames that we read and write ourselves.
 
+mod arena;
 mod body;
 pub(super) mod budget;
 pub(super) mod ceilings;

@@ -157,13 +157,12 @@ impl Failure {
     }
 
     /// Runs user code, and makes a failure of its panic.
-    pub(crate) async fn catching<T>(
+    pub(crate) fn catching<T>(
         call: impl Future<Output = Result<T, Self>>,
-    ) -> Result<T, Self> {
-        AssertUnwindSafe(call)
-            .catch_unwind()
-            .await
-            .unwrap_or_else(|panic| Err(Self::panicked(panic)))
+    ) -> impl Future<Output = Result<T, Self>> {
+        // An `async fn` would have room for the call twice.
+        let caught = AssertUnwindSafe(call).catch_unwind();
+        caught.map(|result| result.unwrap_or_else(|panic| Err(Self::panicked(panic))))
     }
 
     pub(crate) fn panicked(payload: Box<dyn std::any::Any + Send>) -> Self {

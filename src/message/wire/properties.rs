@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 
 use super::{Cursor, put_short};
 use crate::{
@@ -10,9 +10,6 @@ use crate::{
     error::ensure,
     message::{DeliveryMode, Headers, MAX_TTL, Message, Priority, Text, millis},
 };
-
-/// Holds the bytes of a header table that has a type we do not know.
-const UNREADABLE_HEADERS: &str = "x-unreadable-headers";
 
 struct Reader<'a> {
     input: Cursor<'a>,
@@ -27,8 +24,12 @@ impl<'a> Reader<'a> {
         if present { read(&mut self.input).map(Some) } else { Some(None) }
     }
 
-    fn text(&mut self) -> Option<Option<Text>> {
-        self.next(|input| input.short().map(Text::from_bytes))
+    #[inline]
+    fn text(&mut self, property: &mut Option<Text>) -> Option<()> {
+        if let Some(bytes) = self.next(Cursor::short)? {
+            *property = Some(Text::from_bytes(bytes));
+        }
+        Some(())
     }
 }
 
@@ -63,31 +64,39 @@ impl Writer {
 impl Message {
     /// Reads a property list into a received message with no body. `None` means that it is truncated.
     pub(crate) fn decode_properties(input: &mut Cursor<'_>) -> Option<Self> {
+        let mut message = Self::default();
+        message.read_properties(input, Bytes::copy_from_slice).map(|()| message)
+    }
+
+    /// The same in place, since a message is large to move. `keep` copies the header table.
+    pub(crate) fn read_properties(
+        &mut self,
+        input: &mut Cursor<'_>,
+        keep: impl FnOnce(&[u8]) -> Bytes,
+    ) -> Option<()> {
         let flags = input.u16()?;
         let mut reader = Reader { input: *input, flags };
-        let mut message = Self {
-            content_type: reader.text()?,
-            content_encoding: reader.text()?,
-            headers: reader.next(Cursor::long)?.map(read_headers).unwrap_or_default(),
-            delivery_mode: (reader.next(Cursor::u8)?).map(|mode| {
-                if mode == 2 { DeliveryMode::Persistent } else { DeliveryMode::Transient }
-            }),
-            priority: reader.next(Cursor::u8)?.map(Priority),
-            correlation_id: reader.text()?,
-            reply_to: reader.text()?,
-            ttl: (reader.next(Cursor::short)?)
-                .and_then(|digits| str::from_utf8(digits).ok()?.parse().ok())
-                .map(Duration::from_millis),
-            id: reader.text()?,
-            timestamp: reader.next(Cursor::u64)?,
-            message_type: reader.text()?,
-            user_id: reader.text()?,
-            app_id: reader.text()?,
-            ..Self::default()
-        };
-        message.mark_received();
+        reader.text(&mut self.content_type)?;
+        reader.text(&mut self.content_encoding)?;
+        if let Some(table) = reader.next(Cursor::long)? {
+            self.headers = Headers::received(keep(table));
+        }
+        self.delivery_mode = (reader.next(Cursor::u8)?)
+            .map(|mode| if mode == 2 { DeliveryMode::Persistent } else { DeliveryMode::Transient });
+        self.priority = reader.next(Cursor::u8)?.map(Priority);
+        reader.text(&mut self.correlation_id)?;
+        reader.text(&mut self.reply_to)?;
+        self.ttl = (reader.next(Cursor::short)?)
+            .and_then(|digits| str::from_utf8(digits).ok()?.parse().ok())
+            .map(Duration::from_millis);
+        reader.text(&mut self.id)?;
+        self.timestamp = reader.next(Cursor::u64)?;
+        reader.text(&mut self.message_type)?;
+        reader.text(&mut self.user_id)?;
+        reader.text(&mut self.app_id)?;
+        self.mark_received();
         *input = reader.input;
-        Some(message)
+        Some(())
     }
 
     /// Writes the property list, or says which property AMQP cannot carry.
@@ -122,9 +131,4 @@ impl Message {
         writer.out[..2].copy_from_slice(&writer.flags.to_be_bytes());
         Ok(writer.out)
     }
-}
-
-fn read_headers(entries: &[u8]) -> Headers {
-    Headers::decode(entries)
-        .unwrap_or_else(|| Headers::from_iter([(UNREADABLE_HEADERS, entries.to_vec())]))
 }

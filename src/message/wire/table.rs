@@ -79,7 +79,7 @@ fn opaque(tag: u8, bytes: &[u8]) -> HeaderValue {
 
 fn write_table(table: &Headers, out: &mut Vec<u8>, depth: usize) -> Result<(), Error> {
     with_length(out, |out| {
-        table.entries.iter().try_for_each(|(name, value)| {
+        table.entries().iter().try_for_each(|(name, value)| {
             name.check("header name")?;
             put_short(out, name.as_bytes());
             write_value(value, out, depth)

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::{POLL, Worker};
@@ -45,11 +44,12 @@ impl Worker {
                 let waiting = self.session.as_ref().is_some_and(|open| open.has_waiting());
                 return wants_untried && untried.is_none() && !waiting;
             };
-            let mut batch: SmallVec<[Unsettled; 1]> = if untried.is_none() {
-                self.take_retries(care)
+            let mut batch = self.batches.pop().unwrap_or_else(|| Vec::with_capacity(1));
+            if untried.is_none() {
+                self.take_retries(care, &mut batch);
             } else {
-                self.schedule.take_ready(if care == Care::None { size } else { 1 }).collect()
-            };
+                batch.extend(self.schedule.take_ready(if care == Care::None { size } else { 1 }));
+            }
             if care == Care::Marked {
                 self.begin_trial(batch.remove(0), Purpose::Call);
             } else {
@@ -60,11 +60,11 @@ impl Worker {
         false
     }
 
-    fn take_retries(&mut self, care: Care) -> SmallVec<[Unsettled; 1]> {
+    fn take_retries(&mut self, care: Care, batch: &mut Vec<Unsettled>) {
         let together = |one: &&Unsettled| one.batched && self.care(one) == Some(Care::None);
         let size =
             self.schedule.retries().take(self.rules.call_size()).take_while(together).count();
-        self.schedule.take_retries(if care == Care::None { size.max(1) } else { 1 }).collect()
+        batch.extend(self.schedule.take_retries(if care == Care::None { size.max(1) } else { 1 }));
     }
 
     /// If the next such call may start, the care that it needs.
@@ -115,21 +115,27 @@ impl Worker {
         }
     }
 
-    pub(super) fn unpack(&mut self, unsettled: Unsettled, now: Instant) {
-        let receipt = unsettled.receipt;
+    pub(super) fn unpack(&mut self, mut unsettled: Unsettled, now: Instant) {
         let parts = unsettled.unpack(&self.rules, &self.admission);
-        if let (Some(session), Some(receipt), 2..) = (&mut self.session, receipt, parts.len()) {
+        if parts.is_empty() {
+            return self.line_up(unsettled, now);
+        }
+        if let (Some(session), Some(receipt)) = (&mut self.session, unsettled.receipt) {
             session.acks.split(receipt.tag, parts.len());
         }
-        for mut part in parts {
-            if part.delivery.redelivered() && self.timeouts.convicts(|| part.fingerprint()) {
-                let text = "its call outlasted the broker's consumer timeout";
-                self.set_aside(part, format!("{text} {TIMEOUTS} times"), now);
-            } else if let Err(fault) = part.take_outcome() {
-                self.fail(part, *fault, now);
-            } else {
-                self.schedule.push(part);
-            }
+        drop(unsettled);
+        parts.into_iter().for_each(|part| self.line_up(part, now));
+    }
+
+    fn line_up(&mut self, mut part: Unsettled, now: Instant) {
+        part.find_key(&self.rules);
+        if part.delivery.redelivered() && self.timeouts.convicts(|| part.fingerprint()) {
+            let text = "its call outlasted the broker's consumer timeout";
+            self.set_aside(part, format!("{text} {TIMEOUTS} times"), now);
+        } else if let Err(fault) = part.take_outcome() {
+            self.fail(part, *fault, now);
+        } else {
+            self.schedule.push(part);
         }
     }
 

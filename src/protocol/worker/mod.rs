@@ -44,6 +44,8 @@ pub(crate) struct Worker {
     prefetch: Prefetch,
     schedule: Schedule<Unsettled>,
     slots: Slots,
+    /// The emptied batches of calls that have ended, for the next ones.
+    batches: Vec<Vec<Unsettled>>,
     trials: Vec<Trial>,
     timeouts: Timeouts,
     /// The delivery for which the broker last timed a consumer out.
@@ -124,6 +126,7 @@ impl Worker {
             prefetch: Prefetch::new(&rules, admission.byte_budget()),
             schedule: Schedule::new(rules.is_serial(None)),
             slots: Slots::new(rules.in_flight, usual),
+            batches: Vec::new(),
             trials: Vec::new(),
             timeouts: Timeouts::default(),
             timed_out: None,
@@ -143,7 +146,7 @@ impl Worker {
     /// The most deliveries that the broker can have sent it on one channel.
     pub(crate) fn capacity(&self) -> usize {
         // Two consumers overlap while one replaces the other.
-        2 * usize::from(self.prefetch.most()) + 8
+        2 * usize::from(self.prefetch.widest()) + 8
     }
 
     pub(crate) fn deliver(&mut self, inbound: Box<Inbound>, now: Instant) {

@@ -30,7 +30,7 @@ impl Worker {
         self.meters.call_duration.record(took);
         self.end_trial(id, &mut batch[0]);
         let (size, last_success) = (batch.len(), batch.iter().rposition(|one| one.outcome.is_ok()));
-        for (index, mut unsettled) in batch.into_iter().enumerate() {
+        for (index, mut unsettled) in batch.drain(..).enumerate() {
             // Before each item, so that those which fail beside a success make no run of failures.
             if last_success.is_some() {
                 self.admission.gate.troubled_breaker(|breaker| breaker.succeeded(started));
@@ -45,6 +45,9 @@ impl Worker {
             }
             self.heed(&mut unsettled, took, now);
             self.conclude(unsettled, took, now);
+        }
+        if self.batches.len() < self.rules.in_flight {
+            self.batches.push(batch);
         }
     }
 

@@ -44,6 +44,9 @@ impl Worker {
             return;
         };
         session.patient = false;
+        if let Some(consumer) = session.subscription.consumer() {
+            self.prefetch.follow_round_trip(consumer.prefetch, hungry, self.finished, now);
+        }
         if let Returned::Gathering { until, .. } = session.returned
             && self.out.is_due(until, now)
         {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::Output;
 use crate::{
     amqp::Inbound,
-    listener::{AckMode, Delivery, Source},
+    listener::{AckMode, Source},
     protocol::{
         Action, Admission, ChannelFacts, Notice, Rules, Unsettled,
         acks::Acks,
@@ -123,9 +123,9 @@ impl Session {
     ) {
         let (tag, redelivered) = (inbound.envelope.tag, inbound.envelope.redelivered);
         self.acks.open(tag, inbound.envelope.consumer, now);
-        let delivery = Delivery::new(inbound, Arc::clone(&self.source));
-        let (returns, risk) = (self.limit.returns(&delivery), self.limit.risk(&delivery));
-        let unsettled = Unsettled { returns, risk, ..Unsettled::new(delivery, self.number, now) };
+        let mut unsettled = Unsettled::new(inbound, Arc::clone(&self.source), self.number, now);
+        let risk = self.limit.risk(&unsettled.delivery);
+        (unsettled.returns, unsettled.risk) = (self.limit.returns(&unsettled.delivery), risk);
 
         let spilled = unsettled.spilled_size();
         self.spilling |= spilled.is_some();

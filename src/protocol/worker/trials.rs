@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use smallvec::smallvec;
 use tokio::time::Instant;
 
 use super::{POLL, Worker};
@@ -119,7 +118,7 @@ impl Worker {
             {
                 if purpose == Purpose::Call {
                     self.trials[index].stage = Stage::Called(now);
-                    self.start_call(Call { id, batch: smallvec![suspect] }, now);
+                    self.start_call(Call { id, batch: vec![suspect] }, now);
                 } else {
                     self.unpack(suspect, now);
                     self.trials.remove(index);
