@@ -77,6 +77,7 @@ impl QueueLog {
     }
 
     pub(crate) fn recovered(&self) {
+        Trouble::end(&mut lock(&self.trouble));
         self.outages.starts.forget();
         if self.outages.ends.admit() {
             tracing::info!(queue = self.queue, "consuming again");

@@ -1,6 +1,6 @@
 //! Containers that start and stop together.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, join_all, select_all};
 use tokio::time::Instant;
@@ -30,7 +30,7 @@ pub struct ContainerGroup {
 }
 
 /// Something that works for a group's listeners, and so stops after them.
-pub(crate) trait Companion: fmt::Debug + Send + Sync {
+pub(crate) trait Companion: Any + fmt::Debug + Send + Sync {
     fn is_ready(&self) -> bool;
 
     fn is_live(&self) -> bool;
@@ -72,6 +72,11 @@ impl ContainerGroup {
     pub(crate) fn with_companion(mut self, companion: impl Companion + 'static) -> Self {
         self.companions.push(Arc::new(companion));
         self
+    }
+
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn companion<T: Companion>(&self) -> Option<&T> {
+        self.companions.iter().find_map(|it| (&**it as &dyn Any).downcast_ref())
     }
 
     /// The containers, in the order in which they were given.

@@ -52,7 +52,8 @@ pub struct ContainerSettings {
     #[serde(deserialize_with = "lenient::one")]
     pub in_flight: usize,
     /// The deliveries that each worker may hold. By default that follows the listener's speed:
-    /// about a second of work, up to 250 or four times what can run at once. For each partition it is
+    /// about a second of work, up to 250 or four times what can run at once, or to 4,000 if concurrent calls
+    /// have to wait for the network. For each partition it is
     /// 2,048 divided by their number, within 32 to 250.
     #[serde(deserialize_with = "lenient::optional")]
     pub prefetch: Option<u16>,

@@ -27,6 +27,7 @@ use crate::{
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a handler's argument",
+    note = "for `State<_>`, call `.state(...)` before `.handler(...)`; for a part of the state, implement `FromRef<{S}>`",
     note = "`Json` and `State` must be `rabbit_listener`'s; axum's have the same names, and do not work here",
     note = "take `Json<T>`, a `TypedMessage`, `String`, `Bytes`, `Headers`, `Message`, `Delivery`, `Publisher` or `State<S>`, or implement `FromDelivery`"
 )]

@@ -31,6 +31,7 @@ use super::{
     note = "each argument must be an owned extractor: `Json<T>`, a `TypedMessage`, `String`, `Bytes`, `Headers`, `Message`, `Delivery`, `Publisher`, `AckHandle`, or `State<{S}>`",
     note = "`Json` and `State` must be `rabbit_listener`'s; axum's have the same names, and do not work here",
     note = "`Json<T>` needs `T: Deserialize` as an argument, and `T: Serialize` as a reply",
+    note = "a function whose first argument is a transaction goes in `inbox.handler(...)`",
     note = "what a closure captures must be `Clone`; a function of a `Vec` goes to `.batch_handler(...)`",
     note = "it must return `()`, `Json<T>`, `String`, `Bytes` or `Message`, or one of them in a `Result<_, Failure>`",
     note = "for another type in `State<_>`, call `.state(...)` before `.handler(...)`; for a part of the state, implement `FromRef<{S}>`"

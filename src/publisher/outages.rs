@@ -42,6 +42,7 @@ impl OutageLog {
 
     pub(super) fn recovered(&self) {
         if self.open.swap(false, Relaxed) {
+            Trouble::end(&mut lock(&self.trouble));
             self.lines.forget();
             tracing::info!("the publisher is sending again");
         }

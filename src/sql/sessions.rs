@@ -99,7 +99,9 @@ impl<DB: Database> Sessions<DB> {
             return Ok(());
         }
         // `IF NOT EXISTS` alone fails when two sessions race.
-        let lock = format!("SELECT pg_advisory_xact_lock(hashtext('{name}'));");
+        let lock = format!(
+            "SET LOCAL client_min_messages = warning; SELECT pg_advisory_xact_lock(hashtext('{name}'));"
+        );
         let created = self.change(&[DB::KIND.pick(&*lock, ""), schema].concat(), limit).await;
         match created {
             // The winner's first transactions can hold up the others.

@@ -33,7 +33,7 @@ pub(crate) trait Listed {
 }
 
 impl Listed for ParkedMessage {
-    const HEADINGS: &[&str] = &["FAILED AT", "TRIES", "KEY"];
+    const HEADINGS: &[&str] = &["FAILED AT", "TRIES", "ROUTE"];
 
     fn cells(&self) -> Vec<Option<String>> {
         vec![

@@ -146,6 +146,11 @@ impl ContainerGroup {
     pub fn with_relay(self, relay: Relay) -> Self {
         self.with_companion(relay)
     }
+
+    /// The health of the first relay that the group was [given](Self::with_relay).
+    pub fn relay_health(&self) -> Option<RelayHealth> {
+        self.companion().map(Relay::health)
+    }
 }
 
 impl fmt::Debug for Relay {

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Mutex, MutexGuard},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use serde::Serialize;
@@ -92,8 +92,7 @@ impl State {
     }
 
     fn record(&mut self, error: String, continuing: bool) {
-        let since = self.trouble.take().filter(|_| continuing).map(|earlier| earlier.since);
-        self.trouble = Some(Trouble { error, since: since.unwrap_or_else(SystemTime::now) });
+        Trouble::record(&mut self.trouble, &error, continuing);
     }
 }
 
@@ -127,6 +126,7 @@ impl Status {
         state.failing[part as usize] = error.is_some();
         let Some(error) = error else {
             if before && !state.failing.contains(&true) {
+                Trouble::end(&mut state.trouble);
                 drop(state);
                 self.outages.forget();
                 tracing::info!("the outbox is being relayed again");

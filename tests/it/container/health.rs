@@ -33,7 +33,7 @@ async fn a_missing_queue_is_unready_with_its_cause_and_since_when() {
     let before = std::time::SystemTime::now();
     rabbit.delete_queue("q").await;
     let first = until_trouble(&container, "no queue").await;
-    assert!(first.since >= before);
+    assert!(first.since >= before && first.until.is_none());
 
     let attempts = proxy.sent("queue.declare").len();
     until_sent(&proxy, "queue.declare", attempts + 3).await;
@@ -46,6 +46,8 @@ async fn a_missing_queue_is_unready_with_its_cause_and_since_when() {
     rabbit.declare_classic("q").await;
     assert_eq!(until_state(&container, QueueState::Consuming).await.workers, 2);
     assert!(container.health().is_ready());
+    let ended = || container.health().queues[0].last_error.as_ref().unwrap().until;
+    eventually("the error is marked as over", || async { ended() >= Some(first.since) }).await;
 }
 
 #[tokio::test]

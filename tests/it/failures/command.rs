@@ -35,7 +35,7 @@ async fn list_prints_a_table_or_json_lines() {
     assert_eq!(
         table.lines().collect::<Vec<_>>(),
         [
-            "ID  FAILED AT  TRIES  KEY     ERROR  BODY",
+            "ID  FAILED AT  TRIES  ROUTE   ERROR  BODY",
             "1   -          4      orders  odd    1",
             "3   -          4      orders  odd    3",
         ]

@@ -126,6 +126,8 @@ async fn a_group_and_a_closed_broker_each_stop_a_relay<DB: Database>() {
     gone.stop().await;
     let broken = group.clone().with_relay(gone);
     assert!(group.is_ready() && group.is_live() && !broken.is_ready() && !broken.is_live());
+    assert!(group.relay_health().is_none());
+    assert_eq!(broken.relay_health().unwrap().state, RelayState::Stopped);
 
     group.with_relay(grouped.clone()).run_until(async {}).await.unwrap();
     assert!(!grouped.health().is_live() && other.health().is_live());
