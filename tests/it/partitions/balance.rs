@@ -4,7 +4,7 @@ use futures::future::join_all;
 use harness::{Rabbit, eventually, throughout};
 use rabbit_listener::{Broker, Error, ListenerContainer, Message, Partitioned, QueueState};
 
-use super::rig::{Journal, Rig};
+use super::rig::{Journal, Replica, Rig};
 use crate::support::{builder, connect, ms, setup};
 
 #[tokio::test]
@@ -88,6 +88,9 @@ async fn a_join_moves_only_the_newcomers_share_and_restarts_no_other_worker() {
 async fn a_settled_group_draws_no_error_from_the_broker() {
     let rig = Rig::new(4).await;
     let all = [rig.replica(0, ms(0)).await, rig.replica(1, ms(0)).await];
+    // Each asks once about the parking queue, which does not exist.
+    let has_counted = |replica: &Replica| replica.container.health().queues[0].parked.is_some();
+    eventually("they have counted", || async { all.iter().all(has_counted) }).await;
     all.iter().for_each(|replica| replica.proxy.clear_frames());
 
     for replica in &all {
