@@ -75,7 +75,7 @@ impl AsyncProcessingConsumer {
     }
 
     /// The life of a message: it is received, called, perhaps answered or parked, and settled.
-    /// Nothing is awaited outside the `select`, so the broker never holds up a call.
+    /// It waits only for the next event, so the broker never holds up a call.
     pub(crate) async fn main_loop(mut self) {
         let mut alarm = pin!(sleep(Duration::ZERO));
         let mut event = None;
@@ -98,22 +98,30 @@ impl AsyncProcessingConsumer {
                 return self.finish().await;
             }
 
-            // A quick call needs no look at the other events, which can wait for a few of those.
+            // After a quick call, the other events can wait for a few more.
             event = self.calls.next_if_quick().await;
-            if event.is_some() {
-                continue;
+            if event.is_none() {
+                event = self.next_event(alarm.as_mut(), wake_at).await;
             }
-            event = tokio::select! {
-                biased;
-                event = self.marks.next() => Some(event),
-                Some(event) = self.dispositions.next(), if !self.dispositions.is_empty() => Some(event),
-                event = self.channel.answer() => event,
-                event = self.calls.next() => Some(event),
-                () = self.bell.0.notified(), if self.context.container.rules.partitioned => None,
-                () = ring(alarm.as_mut(), wake_at) => None,
-                () = self.retiring.cancelled(), if !self.stopping => None,
-            };
             self.calls.cooperate().await;
+        }
+    }
+
+    /// `None` means only that there is something to look at.
+    async fn next_event(
+        &mut self,
+        alarm: Pin<&mut Sleep>,
+        wake_at: Option<Instant>,
+    ) -> Option<Event> {
+        tokio::select! {
+            biased;
+            event = self.marks.next() => Some(event),
+            Some(event) = self.dispositions.next(), if !self.dispositions.is_empty() => Some(event),
+            event = self.channel.answer() => event,
+            event = self.calls.next() => Some(event),
+            () = self.bell.0.notified(), if self.context.container.rules.partitioned => None,
+            () = ring(alarm, wake_at) => None,
+            () = self.retiring.cancelled(), if !self.stopping => None,
         }
     }
 

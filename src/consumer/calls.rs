@@ -107,7 +107,7 @@ impl Calls {
     /// As [`next`](Self::next), but it does not wait, and now and then it does not look.
     pub(super) async fn next_if_quick(&mut self) -> Option<Event> {
         self.streak += 1;
-        if self.streak >= STREAK || self.owes_turn {
+        if self.streak >= STREAK {
             self.streak = 0;
             return None;
         }
@@ -155,6 +155,7 @@ impl Calls {
     /// Keeps a listener that never waits from starving the runtime's other tasks.
     pub(super) async fn cooperate(&mut self) {
         if std::mem::take(&mut self.owes_turn) {
+            self.streak = STREAK;
             tokio::task::yield_now().await;
         } else {
             tokio::task::coop::consume_budget().await;
