@@ -83,12 +83,6 @@ pub mod examples {
     }
 }
 
-/// The throughput, CPU and memory of an empty listener; see [performance].
-///
-#[doc = concat!("<div style=\"overflow-x: auto\">", include_str!("../../docs/performance.svg"), "</div>")]
-#[cfg(not(doctest))]
-pub mod chart {}
-
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}

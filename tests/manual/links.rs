@@ -24,10 +24,7 @@ fn resolve<'a>(page: &Page, target: &'a str) -> (String, Option<&'a str>) {
 }
 
 fn in_rustdoc((file, anchor): (String, Option<&str>)) -> String {
-    let module = match file.as_str() {
-        "docs/performance.svg" => "chart",
-        other => other.trim_start_matches("docs/").split('.').next().unwrap(),
-    };
+    let module = file.trim_start_matches("docs/").split('.').next().unwrap();
     let anchor = anchor.map(|anchor| format!("#{anchor}")).unwrap_or_default();
     format!("crate::manual::{}{anchor}", module.replace('/', "::").replace('-', "_"))
 }
